@@ -1,0 +1,3 @@
+"""Callbacks for long runs on big data."""
+
+__all__: list[str] = []

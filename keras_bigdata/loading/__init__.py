@@ -1,0 +1,1 @@
+"""The Loader, its state, and all threads and processes."""

@@ -1,0 +1,1 @@
+"""Which rows come when, as pure arithmetic."""

@@ -1,0 +1,1 @@
+"""Open files, positional reads, caches and buffers."""
