@@ -1,0 +1,220 @@
+/* Loops that run without the GIL: many positional reads in one call, and the Feistel permutation.
+ *
+ * A thread that gives the GIL up waits up to 5 ms to get it back from a busy training loop, so what
+ * matters is the number of calls. Reads report only success or failure: on failure the caller does
+ * them again in Python, which retries and explains.
+ */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#endif
+#define HINT_BYTES (512 * 1024)
+
+/* One row of the table that storage/gather.py builds. A negative size means "do not check". */
+typedef struct {
+    int64_t fd, size, mtime_ns, linked, name, first_row, offset, stride;
+} Source;
+
+typedef struct {
+    int64_t source, offset, size, target;
+} Request;
+
+static int unchanged(int fd, const Source *source) {
+    struct stat now;
+    if (source->size < 0) return 1;
+    return fstat(fd, &now) == 0 && now.st_size == source->size && (now.st_nlink || !source->linked) &&
+           (int64_t)now.st_mtim.tv_sec * 1000000000 + now.st_mtim.tv_nsec == source->mtime_ns;
+}
+
+static void consume(Request *request, int64_t count) {
+    request->offset += count;
+    request->target += count;
+    request->size -= count;
+}
+
+/* Take what the page cache holds, and ask the disk for the rest without waiting for it. */
+static void start_read(int fd, Request *request, char *out) {
+#ifdef RWF_NOWAIT
+    struct iovec vector = {out + request->target, (size_t)request->size};
+    ssize_t count = preadv2(fd, &vector, 1, request->offset, RWF_NOWAIT);
+    if (count > 0) consume(request, count);
+#endif
+#ifdef POSIX_FADV_WILLNEED
+    for (int64_t done = 0; done < request->size; done += HINT_BYTES) {
+        int64_t left = request->size - done;
+        posix_fadvise(fd, request->offset + done, left < HINT_BYTES ? left : HINT_BYTES, POSIX_FADV_WILLNEED);
+    }
+#endif
+}
+
+static int finish_read(int fd, Request *request, char *out) {
+    while (request->size) {
+        size_t size = request->size < (1 << 30) ? (size_t)request->size : (1 << 30);
+        ssize_t count = pread(fd, out + request->target, size, request->offset);
+        if (count <= 0) return 0;
+        consume(request, count);
+    }
+    return 1;
+}
+
+/* Requests for one source are adjacent. The first sweep starts all reads, so the disk sees them at once. */
+static int run(const Source *sources, const char *names, Request *requests, Py_ssize_t count, char *out) {
+    for (int wait = 0; wait < 2; wait++) {
+        for (Py_ssize_t first = 0, end; first < count; first = end) {
+            int64_t due = 0, left = 0;
+            for (end = first; end < count && requests[end].source == requests[first].source; end++)
+                due += requests[end].size;
+            if (!due) continue;
+            const Source *source = sources + requests[first].source;
+            int fd = source->fd >= 0 ? (int)source->fd : open(names + source->name, O_RDONLY | O_CLOEXEC);
+            if (fd < 0) return 0;
+            int good = 1;
+            for (Py_ssize_t i = first; good && i < end; i++) {
+                if (wait) good = finish_read(fd, requests + i, out);
+                else start_read(fd, requests + i, out);
+                left += requests[i].size;
+            }
+            if (good && !left) good = unchanged(fd, source);
+            if (source->fd < 0) close(fd);
+            if (!good) return 0;
+        }
+    }
+    return 1;
+}
+
+static int64_t source_of(const Source *sources, Py_ssize_t count, int64_t row) {
+    const Source *low = sources;
+    while (count > 1) {
+        Py_ssize_t half = count / 2;
+        low += low[half].first_row <= row ? half : 0;
+        count -= half;
+    }
+    return low - sources;
+}
+
+/* A stable radix sort by source, which keeps rows that follow each other together. */
+static Request *sort_by_source(Request *from, Request *to, Py_ssize_t count, Py_ssize_t sources) {
+    for (int shift = 0; (sources - 1) >> shift; shift += 8) {
+        Py_ssize_t starts[257] = {0};
+        for (Py_ssize_t i = 0; i < count; i++) starts[(from[i].source >> shift & 255) + 1]++;
+        for (int digit = 0; digit < 256; digit++) starts[digit + 1] += starts[digit];
+        for (Py_ssize_t i = 0; i < count; i++) to[starts[from[i].source >> shift & 255]++] = from[i];
+        Request *sorted = to;
+        to = from;
+        from = sorted;
+    }
+    return from;
+}
+
+static PyObject *read_rows(PyObject *module, PyObject *args) {
+    Py_buffer table, names, rows, out;
+    Py_ssize_t row_bytes;
+    if (!PyArg_ParseTuple(args, "y*y*y*nw*", &table, &names, &rows, &row_bytes, &out)) return NULL;
+    const Source *sources = table.buf;
+    Py_ssize_t source_count = table.len / sizeof(Source), row_count = rows.len / 8, count = 0;
+    int good = 0;
+    Py_BEGIN_ALLOW_THREADS
+    Request *requests = malloc((2 * row_count + 1) * sizeof(Request));
+    if (requests && source_count && out.len == row_count * row_bytes) {
+        for (Py_ssize_t i = 0; i < row_count; i++) {
+            int64_t row = ((const int64_t *)rows.buf)[i], number = source_of(sources, source_count, row);
+            int64_t offset = sources[number].offset + (row - sources[number].first_row) * sources[number].stride;
+            Request *last = count ? requests + count - 1 : NULL;
+            if (last && last->source == number && last->offset + last->size == offset) last->size += row_bytes;
+            else requests[count++] = (Request){number, offset, row_bytes, i * row_bytes};
+        }
+        good = run(sources, names.buf, sort_by_source(requests, requests + row_count, count, source_count),
+                   count, out.buf);
+    }
+    free(requests);
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&table);
+    PyBuffer_Release(&names);
+    PyBuffer_Release(&rows);
+    PyBuffer_Release(&out);
+    return PyBool_FromLong(good);
+}
+
+static PyObject *read_ranges(PyObject *module, PyObject *args) {
+    Py_buffer source, offsets, sizes, out;
+    if (!PyArg_ParseTuple(args, "y*y*y*w*", &source, &offsets, &sizes, &out)) return NULL;
+    Py_ssize_t count = offsets.len / 8;
+    int good = 0;
+    Py_BEGIN_ALLOW_THREADS
+    Request *requests = malloc((count + 1) * sizeof(Request));
+    if (requests && sizes.len == offsets.len && source.len == sizeof(Source)) {
+        int64_t target = 0;
+        good = 1;
+        for (Py_ssize_t i = 0; good && i < count; i++) {
+            int64_t size = ((const int64_t *)sizes.buf)[i];
+            good = size >= 0 && size <= out.len - target;
+            requests[i] = (Request){0, ((const int64_t *)offsets.buf)[i], size, target};
+            if (good) target += size;
+        }
+        good = good && run(source.buf, "", requests, count, out.buf);
+    }
+    free(requests);
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&source);
+    PyBuffer_Release(&offsets);
+    PyBuffer_Release(&sizes);
+    PyBuffer_Release(&out);
+    return PyBool_FromLong(good);
+}
+
+/* order/permutation.py defines this permutation; the two must agree bit for bit. */
+static inline uint64_t shifted(uint64_t half, uint64_t other, uint64_t key, uint64_t size) {
+    uint64_t hash = (other + key) * 0xBF58476D1CE4E5B9ULL;
+    hash = (hash ^ hash >> 32) * 0x94D049BB133111EBULL;
+    half += (hash >> 32) * size >> 32;
+    return half >= size ? half - size : half;
+}
+
+static void encipher(uint64_t *values, int count, uint64_t high, uint64_t low, const uint64_t *keys, int rounds) {
+    /* Many values go through each round together, so that their multiplications overlap. */
+    uint64_t left[64], right[64];
+    for (int i = 0; i < count; i++) left[i] = values[i] / low, right[i] = values[i] % low;
+    for (int round = 0; round + 1 < rounds; round += 2) {
+        for (int i = 0; i < count; i++) left[i] = shifted(left[i], right[i], keys[round], high);
+        for (int i = 0; i < count; i++) right[i] = shifted(right[i], left[i], keys[round + 1], low);
+    }
+    for (int i = 0; i < count; i++) values[i] = left[i] * low + right[i];
+}
+
+static PyObject *permute(PyObject *module, PyObject *args) {
+    Py_buffer buffer, keys;
+    unsigned long long n, high, low;
+    if (!PyArg_ParseTuple(args, "w*KKKy*", &buffer, &n, &high, &low, &keys)) return NULL;
+    uint64_t *values = buffer.buf;
+    Py_ssize_t count = buffer.len / 8;
+    int rounds = (int)(keys.len / 8);
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t i = 0; i < count; i += 64)
+        encipher(values + i, count - i < 64 ? (int)(count - i) : 64, high, low, keys.buf, rounds);
+    for (Py_ssize_t i = 0; i < count; i++)
+        while (values[i] >= n) encipher(values + i, 1, high, low, keys.buf, rounds);
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&buffer);
+    PyBuffer_Release(&keys);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {
+    {"read_rows", read_rows, METH_VARARGS, "read_rows(table, names, rows, row_bytes, out) -> success"},
+    {"read_ranges", read_ranges, METH_VARARGS, "read_ranges(source, offsets, sizes, out) -> success"},
+    {"permute", permute, METH_VARARGS, "permute(values, n, high, low, keys), in place"},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods};
+
+PyMODINIT_FUNC PyInit__native(void) { return PyModule_Create(&definition); }

@@ -1,0 +1,60 @@
+"""Riding out the faults of network drives."""
+
+import errno
+import re
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from keras_bigdata.storage.errors import DataError
+
+T = TypeVar("T")
+
+PAUSES_S = (0.0, 0.02, 0.1, 0.3, 1.0, 2.0)
+_PASSING = {
+    getattr(errno, name)
+    for name in (
+        *("EIO", "ESTALE", "ETIMEDOUT", "EAGAIN", "EINTR", "EBUSY", "EREMOTEIO", "ENOTCONN"),
+        *("ECONNRESET", "ECONNABORTED", "EHOSTDOWN", "EHOSTUNREACH", "ENETDOWN", "ENETUNREACH"),
+    )
+    if hasattr(errno, name)
+}
+_REMEDIES = {
+    errno.ENOENT: "Check the path, and that the file has not been moved or deleted.",
+    errno.EACCES: "Give this user permission to read it.",
+    errno.EMFILE: "Close other files, or raise the limit with ulimit -n.",
+}
+
+
+class ReadFault(DataError):
+    """The system could not deliver a file's bytes, which says nothing of what is in them."""
+
+
+def _code(error: OSError) -> int | None:
+    if isinstance(error, TimeoutError):
+        return errno.ETIMEDOUT
+    # HDF5 gives the system's error number only in its text.
+    quoted = re.search(r"errno = (\d+)", str(error))
+    return error.errno or (int(quoted[1]) if quoted else None)
+
+
+def retrying(path: str, action: Callable[[], T], reset: Callable[[], object] | None = None) -> T:
+    """Run `action`; after a fault that may pass, call `reset`, pause and run it again."""
+    pauses = iter(PAUSES_S)
+    while True:
+        try:
+            return action()
+        except OSError as error:
+            code, cause = _code(error), error.strerror or str(error)
+            if code not in _PASSING:
+                remedy = _REMEDIES.get(code or 0, "Check the file and its drive, or fetch it again.")
+                raise DataError(f"{path} cannot be read: {cause}. {remedy}") from error
+            if reset is not None:
+                reset()
+            pause = next(pauses, None)
+            if pause is None:
+                raise ReadFault(
+                    f"{path} cannot be read: {cause}, {len(PAUSES_S) + 1} times in {sum(PAUSES_S):.0f} s. "
+                    "Check the drive or its connection; a loader then goes on from the same batch."
+                ) from error
+        time.sleep(pause)
