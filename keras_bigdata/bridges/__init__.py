@@ -1,0 +1,1 @@
+"""The same batches in PyTorch and tf.data."""
