@@ -169,6 +169,7 @@ def dump_error(error: BaseException) -> tuple[bytes | None, str, str]:
     for form in (
         lambda: error,
         lambda: _WithoutInit(kind, error.args, vars(error)),
+        lambda: _WithoutInit(kind, error.args, {}),
         lambda: _WithoutInit(kind, (str(error),), {}),
     ):
         with suppress(Exception):

@@ -75,7 +75,7 @@ class _Server:
     def _pack(self, result: object) -> tuple:
         skeleton, arrays = messages.take_apart(result)
         parts: list[Any] = [
-            lease.place(array) if (lease := lease_of(array)) in self._leases and lease else array
+            lease.place(array) if (lease := lease_of(array)) and lease in self._leases else array
             for array in arrays
         ]
         private = [i for i, part in enumerate(parts) if not isinstance(part, Place)]
@@ -83,7 +83,7 @@ class _Server:
             self._send("room", [arrays[i].nbytes for i in private])
             for i, room in zip(private, self._receive(), strict=True):
                 if room is not None:
-                    parts[i] = Place(*room, 0, arrays[i].shape, None, arrays[i].dtype)
+                    parts[i] = Place(room[0], room[1], 0, arrays[i].shape, None, arrays[i].dtype)
                     self._array(parts[i])[...] = arrays[i]
         return skeleton, parts
 
