@@ -1,0 +1,128 @@
+"""A sequence as one call of fit, evaluate or predict sees it."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from keras_bigdata.loading.course import Course, following
+
+
+def course_for(source: Any, kind: str, steps: int | None) -> Course:
+    """The way through `source` that a call of this kind takes."""
+    if kind == "fit":
+        return source._course(steps=steps)
+    return source._course(measuring=True)
+
+
+class Call:
+    """The epochs of one "fit", "validation", "evaluate" or "predict".
+
+    The current epoch runs from step `first` to `length`, and the model has been through `step` of them.
+    Batches and hooks go through the source's public methods, so a subclass has its say.
+    """
+
+    def __init__(self, source: Any, kind: str, steps: int | None = None, initial_epoch: int = 0) -> None:
+        self.source = source
+        self.kind = kind
+        self.initial_epoch = initial_epoch
+        self.course = course_for(source, kind, steps)
+        self.first = self.step = self.length = 0
+        self.error: Exception | None = None
+        self.last_logs: dict[str, Any] = {}
+        # These run on fit's own thread once every callback has seen the step.
+        self.after_step: list[Callable[[], None]] = []
+        self.at_exit: list[Callable[[], None]] = []
+        self._steps = steps
+        self._inside = False
+        self._beyond = 0
+        # tf.data reads from a thread of its own, which may outlive the loop that it was reading for.
+        self._reading = threading.RLock()
+        self._turn = 0
+        self.start_at(initial_epoch)
+
+    @property
+    def training(self) -> bool:
+        return self.kind == "fit"
+
+    def start_at(self, epoch: int) -> None:
+        """Get ready for a loop, in the given epoch if the source has not been used."""
+        if self.training and epoch and self.course.unused:
+            self.course.set_epoch(epoch)
+        self.course.begin()
+        self._measure()
+
+    def _measure(self) -> None:
+        with following(self.source, self.course):
+            self.length = len(self.source)
+        if self._steps:
+            self.length = self._steps if self.training else min(self._steps, self.length)
+        if self.length < 1:
+            raise ValueError(
+                f"{self.source!r} has no batches. Give it more samples or a smaller batch_size, "
+                "or turn drop_remainder off."
+            )
+        self.first = self.step = min(self.course.first + self._beyond, self.length)
+
+    def state(self) -> dict[str, Any]:
+        """The JSON-safe place after the steps trained so far."""
+        if not self._inside:
+            return {"source": self.course.state(), "beyond": 0}
+        # The source is kept short of its last batch, or it would move on before the epoch's hooks have run.
+        count = min(self.step, len(self.course) - 1)
+        beyond = sys.maxsize if self.step == self.length else self.step - count
+        return {"source": self.course.state(count), "beyond": beyond}
+
+    def seek(self, state: dict[str, Any]) -> None:
+        """Go on from a `state()`, or raise an error that names what differs."""
+        self.course.load_state(state["source"])
+        self._beyond = state["beyond"]
+        self.start_at(0)
+
+    def begin_epoch(self, epoch: int) -> None:
+        self.start_at(epoch)
+        if self.training:
+            with following(self.source, self.course):
+                self.source.on_epoch_begin()
+            self._measure()
+        self._inside = True
+        self._beyond = 0
+        self.error = None
+
+    def batches(self) -> Iterator[Any]:
+        """What is left of the epoch."""
+        turn = self._turn
+        for index in range(min(self.first, self.length - 1), self.length):
+            with self._reading:
+                if turn != self._turn:
+                    return
+                try:
+                    with following(self.source, self.course):
+                        batch = self.source[index]
+                except Exception as error:
+                    self.error = error
+                    raise
+            yield batch
+
+    def trained(self, step: int) -> None:
+        self.step = step
+        # A subclass may make its epochs longer than ours.
+        self.course.served(min(step, len(self.course)))
+
+    def end_epoch(self) -> None:
+        self._inside = False
+        epoch = self.course.epoch
+        with following(self.source, self.course):
+            self.source.on_epoch_end()
+        if self.course.epoch == epoch:
+            self.course.next_epoch()
+
+    def rest(self) -> None:
+        """Stop everything that reads ahead for this call."""
+        with self._reading:
+            self._turn += 1
+            self.course.rest()
+
+    def exit(self) -> None:
+        while self.at_exit:
+            self.at_exit.pop()()

@@ -1,0 +1,322 @@
+"""Every private name and undocumented call order of Keras that the sequences and callbacks rest on.
+
+Keras tells a sequence neither which call is reading it nor how far training has got, permutes its
+batches, and calls its hooks at the wrong times. But its data adapter reads `workers` while being built, and
+the calling frames then hold the adapter, the epoch iterator and the call. From there on the loop over an
+epoch is ours. tests/training/test_keras_link.py checks each assumption.
+"""
+
+import functools
+import sys
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain, islice, repeat
+from types import FrameType
+from typing import Any
+
+import keras
+
+from keras_bigdata.training import tf_feed
+from keras_bigdata.training.call import Call
+
+ADAPTER_NAMES = ("py_dataset", "_get_iterator", "_standardize_batch", "_output_signature")
+ITERATOR_NAMES = ("_get_iterator", "catch_stop_iteration", "steps_per_epoch", "steps_per_execution")
+FIT_LOCALS = ("self", "epoch_iterator", "callbacks", "epoch", "initial_epoch")
+
+
+class FitLink:
+    """Makes a `Source` that is a `keras.utils.Sequence` follow its own order under Keras. List it first."""
+
+    _workers: Any
+
+    @property
+    def workers(self) -> Any:
+        """How many workers run. Keras is told of one, because its own pool repeats and drops batches."""
+        reader = sys._getframe(1)
+        if not _is_keras(reader):
+            return self._workers
+        if _link(self, reader):
+            return 1
+        warnings.warn(
+            f"Keras {keras.__version__} is reading this {type(self).__name__} in a way that keras_bigdata "
+            "does not recognise, so it falls back on plain indexing. Each epoch still serves every row once, "
+            "but Keras picks the order of the batches, and evaluate and predict get the training order and "
+            "augmentation: give them a view with shuffle=False and no augment. Upgrade keras_bigdata, or "
+            "install Keras 3.12 to 3.16.",
+            stacklevel=2,
+        )
+        # Keras would start a pool of one process for workers=1.
+        return 0 if getattr(self, "use_multiprocessing", False) else 1
+
+    @workers.setter
+    def workers(self, value: Any) -> None:
+        super(FitLink, type(self)).workers.fset(self, value)  # type: ignore[misc]
+
+    @property
+    def _shapes_may_vary(self) -> bool:
+        """Whether a later batch may differ from the first in more than its number of samples."""
+        ours = type(self).__getitem__.__module__.startswith("keras_bigdata.")  # type: ignore[attr-defined]
+        return getattr(self, "_varying_lengths", False) or not ours
+
+
+def _is_keras(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith("keras.")
+
+
+def _frames(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _link(source: Any, reader: FrameType) -> bool:
+    """Take over the epoch iterator that is being built, or change nothing if anything is unfamiliar."""
+    adapter, iterator, caller = reader.f_locals.get("self"), None, None
+    for frame in islice(filter(_is_keras, _frames(reader)), 1, 6):
+        if frame.f_code.co_name == "__init__":
+            iterator = frame.f_locals.get("self")
+        elif frame.f_code.co_name in ("fit", "evaluate", "predict"):
+            caller = frame
+            break
+    if (
+        caller is None
+        or not all(hasattr(adapter, name) for name in ADAPTER_NAMES)
+        or not all(hasattr(iterator, name) for name in ITERATOR_NAMES)
+        or (caller.f_code.co_name == "fit" and not set(FIT_LOCALS) <= set(caller.f_code.co_varnames))
+    ):
+        return False
+    _take_over(source, adapter, iterator, caller.f_code.co_name, caller.f_locals)
+    return True
+
+
+def _take_over(source: Any, adapter: Any, iterator: Any, kind: str, names: dict[str, Any]) -> None:
+    if kind == "fit" and "epoch_iterator" in names:
+        kind = "validation"
+    call = Call(source, kind, iterator.steps_per_epoch, names["initial_epoch"] if kind == "fit" else 0)
+    weakref.finalize(iterator, call.exit)
+    if call.training:
+        for callback in _flatten(names["callbacks"]):
+            if hasattr(callback, "_before_fit"):
+                callback._before_fit(call)
+    standardize = functools.partial(type(adapter)._standardize_batch, weakref.proxy(adapter))
+    adapter.py_dataset = _StandIn(call)
+    adapter._get_iterator = lambda: (standardize(batch) for batch in call.batches())
+    # Sharding is the course's job: Keras would stride the batches without evening the counts.
+    adapter._num_data_shards, adapter._data_shard_id = 1, 0
+    iterator.__class__ = _linked(type(iterator))
+    iterator.call = call
+    iterator.over_tf_data = False
+    if keras.backend.backend() == "tensorflow":
+        iterator.over_tf_data = not tf_feed.takes_plain_batches(names["self"], call)
+        if iterator.over_tf_data:
+            adapter._output_signature = tf_feed.signature(adapter._get_iterator(), source)
+        else:
+            adapter.get_tf_dataset = lambda: None
+
+
+class _StandIn(keras.utils.PyDataset):
+    """What the adapter holds in place of the sequence, so that its ill-timed hooks reach nothing."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__()
+        self._call = call
+
+    def __len__(self) -> int:
+        return self._call.length
+
+
+@functools.cache
+def _linked(base: type) -> type:
+    class Linked(base):
+        def __iter__(self) -> Iterator[Any]:
+            # Keras also starts a loop to build the model on one batch; only fit's own loop is an epoch.
+            frame = sys._getframe(1)
+            if not self.call.training or frame.f_code.co_name != "fit":
+                return _measure(self)
+            return _train(self, *(frame.f_locals[name] for name in ("self", "callbacks", "epoch")))
+
+        def _get_iterator(self) -> Any:
+            if keras.backend.backend() == "tensorflow" and not self.over_tf_data:
+                return map(tf_feed.tensors, self.data_adapter._get_iterator())
+            return super()._get_iterator()
+
+        @contextmanager
+        def catch_stop_iteration(self) -> Iterator[None]:
+            try:
+                with super().catch_stop_iteration():
+                    yield
+            except Exception:
+                if self.over_tf_data and self.call.error is not None:
+                    raise self.call.error from self.call.error.__cause__
+                raise
+
+    return Linked
+
+
+def _steps(iterator: Any) -> Iterator[tuple[int, int, Any]]:
+    """The epoch as the trainer takes it: the first step of an execution, the last, and their data."""
+    call, stride = iterator.call, iterator.steps_per_execution
+    data = iter(iterator._get_iterator())
+    if keras.backend.backend() == "jax":
+        # A failure inside the first step would come after JAX has taken the weights out of the model.
+        data = chain(iter([next(data)]), data)
+    listed = keras.backend.backend() not in ("jax", "tensorflow")
+    for begin in range(min(call.first, call.length - 1), call.length, stride):
+        end = min(begin + stride, call.length)
+        yield begin, end - 1, list(islice(data, end - begin)) if listed else data
+
+
+def _measure(iterator: Any) -> Iterator[Any]:
+    iterator.call.start_at(0)
+    try:
+        yield from _steps(iterator)
+    finally:
+        if iterator.over_tf_data or not iterator.call.training:
+            iterator.call.rest()
+
+
+def _train(iterator: Any, model: Any, callbacks: Any, epoch: int) -> Iterator[Any]:
+    call = iterator.call
+    if not hasattr(iterator, "watching"):
+        iterator.watching = True
+        _watch_end(callbacks, call)
+
+    def step_ended(batch: int, logs: Any = None) -> None:
+        call.trained(batch + 1)
+        call.last_logs = logs
+        type(callbacks).on_train_batch_end(callbacks, batch, logs)
+        for action in call.after_step:
+            action()
+        if model.stop_training and call.step == call.length:
+            call.end_epoch()
+
+    # Python closes this generator as soon as fit leaves its loop, be it by a break or by an exception.
+    try:
+        call.begin_epoch(epoch)
+        if call.first >= call.length:
+            call.trained(call.length)
+            with _idle_step(model, callbacks, call.last_logs):
+                yield 0, 0, repeat(None)
+        else:
+            # The list's own method always runs in step with training; a callback's may run on a thread.
+            with _replaced(callbacks, on_train_batch_end=step_ended):
+                yield from _steps(iterator)
+        call.end_epoch()
+    except BaseException as reason:
+        call.rest()
+        if not (isinstance(reason, GeneratorExit) and model.stop_training):
+            call.exit()
+        raise
+
+
+def _watch_end(callbacks: Any, call: Call) -> None:
+    listeners, ended = weakref.ref(callbacks), weakref.ref(call)
+
+    def on_train_end(logs: Any = None) -> None:
+        callbacks, call = listeners(), ended()
+        assert callbacks is not None
+        del callbacks.on_train_end
+        if call is not None:
+            call.rest()
+        callbacks.on_train_end(logs)
+
+    callbacks.on_train_end = on_train_end
+
+
+@contextmanager
+def _replaced(target: Any, **methods: Callable[..., Any]) -> Iterator[None]:
+    before = {name: vars(target)[name] for name in methods if name in vars(target)}
+    vars(target).update(methods)
+    try:
+        yield
+    finally:
+        for name in methods:
+            del vars(target)[name]
+        vars(target).update(before)
+
+
+@contextmanager
+def _idle_step(model: Any, callbacks: Any, logs: dict[str, Any]) -> Iterator[None]:
+    """Make the next step do nothing, unseen. Keras cannot end an epoch without a step's logs."""
+
+    def idle(*arguments: Any) -> Any:
+        return (logs, arguments[0]) if keras.backend.backend() == "jax" else logs
+
+    with (
+        _replaced(model, train_function=idle),
+        _replaced(callbacks, on_train_batch_begin=lambda *_: None, on_train_batch_end=lambda *_: None),
+    ):
+        yield
+
+
+def _flatten(callbacks: Any) -> Iterator[Any]:
+    for callback in keras.tree.flatten(callbacks):
+        if isinstance(callback, keras.callbacks.CallbackList):
+            yield from _flatten(callback.callbacks)
+        elif callback is not None:
+            yield callback
+
+
+def _fits(frame: FrameType | None) -> Iterator[dict[str, Any]]:
+    return (f.f_locals for f in _frames(frame) if f.f_code.co_name == "fit" and _is_keras(f))
+
+
+def running_call() -> Call | None:
+    """From a callback's hook: the running fit's view of its training data, if that is one of ours."""
+    return getattr(next(_fits(sys._getframe()), {}).get("epoch_iterator"), "call", None)
+
+
+def is_running(call: Call) -> bool:
+    """Whether the fit of `call` is still under way on some thread. An exception ends it with no hook."""
+    fits = chain.from_iterable(map(_fits, sys._current_frames().values()))
+    return any(getattr(names.get("epoch_iterator"), "call", None) is call for names in fits)
+
+
+def siblings() -> list[Any]:
+    """From a callback's hook: all callbacks of the running fit, in order."""
+    return list(_flatten(next(_fits(sys._getframe()), {}).get("callbacks")))
+
+
+def move_last(callback: Any) -> None:
+    """From `set_model`: have `callback` called after all the others."""
+    for frame in filter(_is_keras, _frames(sys._getframe())):
+        holder = frame.f_locals.get("self") if frame.f_code.co_name == "set_model" else None
+        if isinstance(holder, keras.callbacks.CallbackList):
+            # A new list, since Keras is looping over the old one.
+            holder.callbacks = sorted(holder.callbacks, key=lambda other: other is callback)
+            callback = holder
+
+
+def build_for_fit(model: Any) -> None:
+    """From `on_train_begin`: create the variables that TensorFlow would leave to the first step."""
+    if keras.backend.backend() == "tensorflow":
+        adapter = next(_fits(sys._getframe()))["epoch_iterator"].data_adapter
+        with model.distribute_strategy.scope():
+            model._symbolic_build(data_batch=tf_feed.tensors(next(adapter._get_iterator())))
+
+
+def set_initial_epoch(model: Any, epoch: int | None) -> None:
+    """From `on_train_begin`: override fit's `initial_epoch`. It stays until it is set to None."""
+    model._initial_epoch = epoch
+
+
+def global_seed_state(*, create: bool) -> Any:
+    """The variable behind unseeded `keras.random` calls, or None if there has been none."""
+    from keras.src.backend.common import global_state
+    from keras.src.random import seed_generator
+
+    if create or global_state.get_global_attribute("global_seed_generator") is not None:
+        return seed_generator.global_seed_generator().state
+    return None
+
+
+# What Keras's callbacks carry from one epoch to the next.
+CALLBACK_STATE = {
+    "History": ("epoch", "history"),
+    "EarlyStopping": ("wait", "stopped_epoch", "best", "best_epoch", "best_weights"),
+    "ReduceLROnPlateau": ("wait", "best", "cooldown_counter"),
+    "ModelCheckpoint": ("best", "_batches_seen_since_last_saving", "_last_batch_seen"),
+    "SwapEMAWeights": ("_ema_weights_in_model",),
+}

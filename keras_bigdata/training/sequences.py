@@ -1,0 +1,113 @@
+"""The Sequence classes: a Loader that `model.fit` can take, and a constructor for each kind of file."""
+
+from typing import Any
+
+import keras
+
+from keras_bigdata.arrays.opening import open_array
+from keras_bigdata.loading.loader import Loader
+from keras_bigdata.training.keras_link import FitLink
+
+
+class ArraySequence(FitLink, Loader, keras.utils.Sequence):
+    """A `Loader` that is also a `keras.utils.Sequence`; it takes the same arguments.
+
+    `fit` trains on the batches that `for` loops would give. `evaluate`, `predict` and validation get one
+    pass in file order, without `augment`.
+
+    >>> train = kbd.ArraySequence({"audio": audio, "video": frames}, labels, batch_size=16)
+    >>> model.fit(train, epochs=10)
+    """
+
+    @property
+    def _shapes_may_vary(self) -> bool:
+        options = self._options
+        return super()._shapes_may_vary or options.transform is not None or options.augment is not None
+
+
+class MemmapSequence(ArraySequence):
+    """Batches from raw binary files, as `np.memmap` writes them, or from memmaps.
+
+    `dtype` and `shape` describe x, and `y_dtype` and `y_shape` describe y; -1 stands for the number of
+    samples. The other options are those of `Loader`.
+
+    >>> video = kbd.MemmapSequence("video.dat", "labels.dat", dtype="uint8", shape=(-1, 60, 224, 224, 3),
+    ...                            y_dtype="int32", batch_size=2)
+    """
+
+    def __init__(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        dtype: Any = None,
+        shape: Any = None,
+        y_dtype: Any = None,
+        y_shape: Any = None,
+        **options: Any,
+    ) -> None:
+        if y is None and (y_dtype is not None or y_shape is not None):
+            raise ValueError("y_dtype and y_shape describe y, but no y was given. Pass the labels' file too.")
+        super().__init__(
+            _described(x, dtype=dtype, shape=shape), _described(y, dtype=y_dtype, shape=y_shape), **options
+        )
+
+
+class NpySequence(ArraySequence):
+    """Batches from `.npy` and `.npz` files, and from dicts saved with `np.save`.
+
+    x and y are each a path, a glob, a folder or a list of paths. `x_key` and `y_key` pick an array where
+    a file holds several; with `y_key` and no y, the labels come from x's files. The other options are
+    those of `Loader`.
+
+    >>> train = kbd.NpySequence("x_train/", "y_train/", batch_size=64, mix_files=5)
+    >>> train = kbd.NpySequence("train/*.npz", x_key="batch_x", y_key="batch_y")
+    """
+
+    def __init__(
+        self, x: Any, y: Any = None, *, x_key: Any = None, y_key: Any = None, **options: Any
+    ) -> None:
+        if y is None and y_key is not None:
+            y = x
+        super().__init__(_keyed(x, x_key), _keyed(y, y_key), **options)
+
+
+class HDF5Sequence(ArraySequence):
+    """Batches from one or many HDF5 files.
+
+    x and y are each the path of a dataset inside the files, or a tuple or dict of such paths. So may
+    `sample_weight` be. The other options are those of `Loader`.
+
+    >>> train = kbd.HDF5Sequence("part_*.h5", "features", "labels", steps_per_epoch=30, workers=4)
+    """
+
+    def __init__(self, files: Any, x: Any, y: Any = None, **options: Any) -> None:
+        if "sample_weight" in options:
+            options["sample_weight"] = _inside(files, options["sample_weight"])
+        super().__init__(_inside(files, x) if x is not None else files, _inside(files, y), **options)
+
+
+def _described(source: Any, **description: Any) -> Any:
+    """Open `source`, or each of a tuple or dict of sources, as a raw file of that description."""
+    if all(value is None for value in description.values()):
+        return source
+    if isinstance(source, dict):
+        return {name: _described(part, **description) for name, part in source.items()}
+    if isinstance(source, tuple):
+        return tuple(_described(part, **description) for part in source)
+    return open_array(source, **description)
+
+
+def _keyed(source: Any, keys: Any) -> Any:
+    return source if keys is None else _inside(source, keys)
+
+
+def _inside(files: Any, keys: Any) -> Any:
+    """Open each key in `files`. Anything else, such as an array of labels, is left for Loader."""
+    if isinstance(keys, dict):
+        return {name: _inside(files, key) for name, key in keys.items()}
+    if isinstance(keys, tuple):
+        return tuple(_inside(files, key) for key in keys)
+    if isinstance(keys, list) and 0 < len(keys) == len(set(map(str, keys))) and isinstance(keys[0], str):
+        raise ValueError(f"The keys {keys!r} are in a list. Give several keys as a tuple or a dict.")
+    return open_array(files, keys) if isinstance(keys, str) else keys

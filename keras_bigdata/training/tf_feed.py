@@ -1,0 +1,59 @@
+"""Handing batches to the TensorFlow backend without fixing axes that can vary."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import keras
+
+from keras_bigdata.training.call import Call
+
+
+def takes_plain_batches(model: Any, call: Call) -> bool:
+    """Whether tf.data can be left out. It fixes shapes, hides our errors and reads ahead a second time."""
+    import tensorflow as tf
+
+    if tf.distribute.has_strategy() or model.distribute_strategy is not tf.distribute.get_strategy():
+        return False
+    makers = ("make_train_function", "make_test_function", "make_predict_function")
+    if any(getattr(type(model), name) is not getattr(keras.Model, name) for name in makers):
+        return False
+    # Several steps run in one graph only over tf.data.
+    return model.steps_per_execution == 1 or call.source._shapes_may_vary
+
+
+def tensors(batch: Any) -> Any:
+    import tensorflow as tf
+
+    def convert(leaf: Any) -> Any:
+        return leaf if leaf is None or tf.is_tensor(leaf) else tf.convert_to_tensor(leaf)
+
+    return keras.tree.map_structure(convert, batch)
+
+
+def signature(batches: Iterator[Any], source: Any) -> Any:
+    """The tf.data element spec: axes are fixed only where nothing suggests that they vary."""
+    import tensorflow as tf
+
+    def spec(*leaves: Any) -> Any:
+        if leaves[0] is None:
+            return tf.OptionalSpec(None)
+        shape = [
+            sizes[0] if len(set(sizes)) == 1 else None
+            for sizes in zip(*(leaf.shape for leaf in leaves), strict=True)
+        ]
+        shape[0] = None
+        if source._shapes_may_vary:
+            # Layers need the last axis to build their weights.
+            shape[1:-1] = [None] * len(shape[1:-1])
+        if getattr(source, "_varying_lengths", False) and len(shape) == 2:
+            shape[1] = None
+        if isinstance(leaves[0], tf.SparseTensor):
+            return tf.SparseTensorSpec(shape, leaves[0].dtype)
+        if isinstance(leaves[0], tf.RaggedTensor):
+            return tf.RaggedTensorSpec(
+                shape, leaves[0].dtype, leaves[0].ragged_rank, leaves[0].row_splits.dtype
+            )
+        return tf.TensorSpec(shape, leaves[0].dtype)
+
+    return keras.tree.map_structure(spec, *map(tensors, islice(batches, 2)))
