@@ -1,0 +1,132 @@
+"""From a split's options to a part for each row, with the checks that keep it from leaking."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from keras_bigdata.arrays.disk_array import DiskArray
+from keras_bigdata.arrays.opening import as_array
+from keras_bigdata.arrays.pairing import align
+from keras_bigdata.arrays.series import overlap
+from keras_bigdata.loading.labels import Reader, classes_of, ids_of, read_codes
+from keras_bigdata.loading.slabs import where
+from keras_bigdata.order import splits
+from keras_bigdata.order.groups import groups_at_random, groups_in_order
+from keras_bigdata.order.tables import Rows, ascending, at, slices, smallest_type
+
+_KEEP_WINDOWS_APART = 'Pass groups="file" to keep each series whole, or use split(..., shuffle=False).'
+
+
+class Division:
+    """The rows of one loader, ready to be divided. `rows` has them in file order."""
+
+    def __init__(self, lead: DiskArray, arrays: Sequence[DiskArray], rows: Rows) -> None:
+        self.rows = ascending(rows)
+        self._lead, self._arrays, self._as_given = lead, arrays, rows
+        self._windows = [array for array in arrays if overlap(array)]
+        if not len(rows):
+            raise ValueError("This loader has no rows to split.")
+        if not isinstance(self.rows, range) and np.any(self.rows[1:] == self.rows[:-1]):
+            raise ValueError(
+                "This subset repeats rows, which a split would leak from one part into another. "
+                "Split first, then repeat rows of the training part."
+            )
+
+    def parts(
+        self,
+        shares: Sequence[Fraction],
+        strata: Any,
+        groups: Any,
+        *,
+        shuffle: bool = True,
+        gap: int = 0,
+        seed: int,
+    ) -> np.ndarray:
+        """The part of each of `rows`. None is empty."""
+        if isinstance(seed, bool) or not isinstance(seed, int | np.integer):
+            raise ValueError(f"seed={seed!r} is not a whole number.")
+        if shuffle and groups is None and self._windows:
+            raise ValueError(f"These windows overlap, so a shuffled split would leak. {_KEEP_WINDOWS_APART}")
+        if not shuffle and strata is not None and (groups is not None or gap or self._windows):
+            raise ValueError(
+                "With shuffle=False, stratify cuts each class at a row of its own, which cannot honour "
+                "groups, a gap or overlapping windows. Leave stratify out, or shuffle."
+            )
+        classes = None if strata is None else self._codes("stratify", strata, classes_of)
+        if groups is not None:
+            ids = self._groups(groups, len(shares))
+            parts = groups_at_random(ids, classes, shares, seed) if shuffle else groups_in_order(ids, shares)
+        elif classes is not None:
+            parts = splits.stratified(classes, shares, seed, shuffle=shuffle)
+        elif shuffle:
+            parts = splits.at_random(len(self.rows), shares, seed)
+        else:
+            parts = splits.in_order(len(self.rows), shares)
+        if shuffle:
+            self.refuse_overlap(parts, _KEEP_WINDOWS_APART)
+        else:
+            parts = self._with_gaps(parts, gap)
+        for part, share in enumerate(shares):
+            if part not in parts:
+                raise ValueError(
+                    f"The part with {float(share):.3g} of these {len(self.rows):,} rows would be empty"
+                    + (" once the gap and overlapping windows are dropped" if gap or self._windows else "")
+                    + ". Give it a larger fraction."
+                )
+        return parts
+
+    def refuse_overlap(self, parts: np.ndarray, remedy: str) -> None:
+        """Raise if two windows that share rows are in different parts."""
+        for array in self._windows:
+            for before, after in splits.borders(self.rows, parts, overlap(array), array._starts):
+                raise ValueError(
+                    f"The windows at {where(array, self.rows[before])} and {where(array, self.rows[after])} "
+                    f"overlap, but would be in different parts. {remedy}"
+                )
+
+    def _with_gaps(self, parts: np.ndarray, gap: int) -> np.ndarray:
+        kept = splits.keep_apart(self.rows, parts, gap) if gap else parts.copy()
+        for array in self._windows:
+            apart = splits.keep_apart(self.rows, parts, overlap(array) + gap, array._starts)
+            kept[apart == splits.LEFT_OUT] = splits.LEFT_OUT
+        return kept
+
+    def _groups(self, groups: Any, least: int) -> np.ndarray:
+        by_file = isinstance(groups, str) and groups == "file"
+        ids = self._files() if by_file else self._codes("groups", groups, ids_of)
+        count = int(ids.max()) + 1
+        if count < least:
+            raise ValueError(
+                f"{least} parts need at least {least} groups, but these rows have {count}"
+                + (f" (in {self._lead._where()})" if by_file else "")
+                + ". Ask for fewer parts, give finer groups, or use split(..., shuffle=False)."
+            )
+        return ids
+
+    def _files(self) -> np.ndarray:
+        """Codes by file. They follow the order of the rows, so a split stays the same when files move."""
+        numbers: dict[str, int] = {}
+        paths = self._lead.files or [""] * (len(self._lead._file_starts) - 1)
+        same = np.array([numbers.setdefault(path, len(numbers)) for path in paths])
+        ids, used = np.empty(len(self.rows), smallest_type(len(paths))), np.zeros(len(paths), bool)
+        for run in slices(len(ids)):
+            ids[run] = same[np.searchsorted(self._lead._file_starts, at(self.rows, run), side="right") - 1]
+            used[ids[run]] = True
+        return (np.cumsum(used) - 1).astype(ids.dtype)[ids]
+
+    def _codes(self, option: str, source: Any, reader: Reader) -> np.ndarray:
+        """Codes for values that are given for all rows of the files, or for this view's alone."""
+        array, total = as_array(source), len(self._lead)
+        if len(array) == len(self.rows) != total and not array.files:
+            codes = read_codes(array, range(len(array)), reader)[1]
+            return codes if self._as_given is self.rows else codes[np.argsort(self._as_given)]
+        if len(array) != total and not array.files:
+            raise ValueError(
+                f"{option}= has {len(array):,} values, but this loader has {len(self.rows):,} rows. "
+                "Give one for each row."
+            )
+        if not any(array is own for own in self._arrays):
+            array = align({"x": self._lead, option: array})[option]
+        return read_codes(array, self.rows, reader)[1]

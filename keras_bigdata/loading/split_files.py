@@ -1,0 +1,174 @@
+"""Splits as tables with the columns `file`, `split` and optionally `row`."""
+
+import csv
+import os
+import unicodedata
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from keras_bigdata.arrays.disk_array import DiskArray
+from keras_bigdata.formats.table import read_table
+from keras_bigdata.loading.slabs import where
+from keras_bigdata.order.splits import LEFT_OUT
+from keras_bigdata.order.tables import Rows, at, slices, smallest_type
+from keras_bigdata.storage.atomic import replacing
+from keras_bigdata.storage.errors import DataError
+
+#: In the `split` column: left out on purpose. In the `file` column: rows that are in memory.
+_NONE = "-"
+_UNLISTED = LEFT_OUT - 1
+
+
+def save_split(path: str | os.PathLike[str], /, **parts: Any) -> None:
+    """Write the parts of a split as the table that `Loader.split_by` reads.
+
+    There is a line for each file if no file is divided, and otherwise for each row. Names are relative
+    to the folder that holds all the files, so the table stays true when they move.
+
+    >>> train, val = loader.split([0.9, 0.1])
+    >>> kbd.save_split("splits.csv", train=train, val=val)
+    """
+    lead, owners = _owners(parts)
+    names, files, starts = [*parts, _NONE], _short_names(lead), lead._file_starts.tolist()
+    spans = [
+        (file, first, end) for file, (first, end) in zip(files, pairwise(starts), strict=True) if end > first
+    ]
+    if len(set(files)) < len(files):
+        raise ValueError(f"A file is opened twice in {lead._where()}, so a table cannot tell its rows apart.")
+    with replacing(path) as draft, open(draft, "w", newline="", encoding="utf-8") as stream:
+        writer = csv.writer(stream, delimiter="\t" if os.fspath(path).lower().endswith(".tsv") else ",")
+        if all(np.all(owners[first:end] == owners[first]) for _, first, end in spans):
+            writer.writerow(["file", "split"])
+            writer.writerows((file, names[owners[first]]) for file, first, _ in spans)
+        else:
+            writer.writerow(["file", "row", "split"])
+            for file, first, end in spans:
+                writer.writerows((file, row, names[part]) for row, part in enumerate(owners[first:end]))
+
+
+def _owners(parts: dict[str, Any]) -> tuple[DiskArray, np.ndarray]:
+    """The array that the parts share, and the part of each of its rows."""
+    if not parts or not all(hasattr(part, "_rows") for part in parts.values()):
+        raise TypeError("save_split takes loaders by name, as in save_split(path, train=train, val=val).")
+    if len({name.strip().lower() for name in parts} - {"", _NONE}) < len(parts):
+        raise ValueError(
+            f"The names {list(parts)} must differ by more than letter case, and not be {_NONE!r}."
+        )
+    names, lead = list(parts), next(iter(parts.values()))._data.lead
+    owners = np.full(len(lead), LEFT_OUT, smallest_type(len(parts)))
+    for number, (name, part) in enumerate(parts.items()):
+        other = part._data.lead
+        if other.files != lead.files or not np.array_equal(other._file_starts, lead._file_starts):
+            raise ValueError(f"{names[0]} and {name} are over different files. Give parts of one loader.")
+        for run in slices(len(part._rows)):
+            rows = at(part._rows, run)
+            if len(taken := rows[(owners[rows] != LEFT_OUT) & (owners[rows] != number)]):
+                raise ValueError(
+                    f"{where(lead, taken[0])} is in both {names[owners[taken[0]]]} and {name}. "
+                    "Give the parts of one split."
+                )
+            owners[rows] = number
+    return lead, owners
+
+
+def read_split(path: str | os.PathLike[str], lead: DiskArray, rows: Rows) -> tuple[list[str], np.ndarray]:
+    """The names of the table's parts, and the part of each of `rows`."""
+    table = read_table(path)
+    labels = [label.lower() for label in table.text("split")]
+    if "" in labels:
+        raise DataError(
+            f"{table.where(labels.index(''))} has no split. Name one, or {_NONE!r} to leave it out."
+        )
+    names = [name for name in dict.fromkeys(labels) if name != _NONE]
+    numbers = {name: number for number, name in enumerate(names)} | {_NONE: LEFT_OUT}
+    owners = np.full(len(lead), _UNLISTED, smallest_type(len(names) + 1))
+    for line, (first, end) in enumerate(_spans(table, lead)):
+        part, own = numbers[labels[line]], owners[first:end]
+        if (end - first != 1 or own[0] != _UNLISTED) and (clash := (own != _UNLISTED) & (own != part)).any():
+            row = first + int(clash.argmax())
+            raise DataError(
+                f"{table.where(line)} puts {where(lead, row)} in {labels[line]!r}, but an earlier line put "
+                f"it in {[*names, _NONE][owners[row]]!r}. A row can be in one part only."
+            )
+        own[:] = part
+    parts = owners[rows.start : rows.stop : rows.step] if isinstance(rows, range) else owners[rows]
+    if (unlisted := parts == _UNLISTED).any():
+        warnings.warn(
+            f"{table.path} leaves out {np.count_nonzero(unlisted):,} of {len(rows):,} rows, the first being "
+            f"{where(lead, rows[int(unlisted.argmax())])}. If that is meant, list them with the split {_NONE!r}.",
+            stacklevel=3,
+        )
+    return names, np.maximum(parts, LEFT_OUT)
+
+
+def _spans(table: Any, lead: DiskArray) -> Iterator[tuple[int, int]]:
+    """The rows of `lead`, first and end, that each line stands for."""
+    starts, finder = lead._file_starts.tolist(), _Finder(lead, table.path)
+    column = table.file_column()
+    files = [_NONE] * len(table) if column is None and len(starts) == 2 else table.text(column or "file")
+    cells = table.text("row") if "row" in table else [""] * len(table)
+    local = table.integers("row").tolist() if "row" in table and all(cells) else cells
+    for line, (name, row) in enumerate(zip(files, local, strict=True)):
+        found = [0] if name == _NONE and len(starts) == 2 else finder.find(name)
+        if len(found) != 1:
+            raise DataError(f"{table.where(line)} names {name!r}, which {finder.explain(found)}")
+        first, end = starts[found[0]], starts[found[0] + 1]
+        if row == "":
+            yield first, end
+        elif str(row).isdecimal() and int(row) < end - first:
+            yield first + int(row), first + int(row) + 1
+        else:
+            raise DataError(
+                f"{table.where(line)} names row {row} of {name}, which has {end - first:,} rows. "
+                "Rows are counted from 0 in each file."
+            )
+
+
+class _Finder:
+    """Finds the file that a table means: by the end of its path, or by its path from the table's folder."""
+
+    def __init__(self, lead: DiskArray, table_path: str) -> None:
+        self._lead, self._folder = lead, os.path.dirname(os.path.abspath(table_path))
+        self._exact = {_normal(name): [number] for number, name in enumerate(_short_names(lead))}
+        self._known: dict[str, list[int]] = {}
+        self._endings: dict[str, list[int]] = defaultdict(list)
+
+    def find(self, name: str) -> list[int]:
+        """The numbers of the files that fit best."""
+        if name not in self._known:
+            self._known[name] = self._exact.get(_normal(name)) or self._by_ending(name)
+        return self._known[name]
+
+    def _by_ending(self, name: str) -> list[int]:
+        if not self._endings:
+            for number, path in enumerate(self._lead.files):
+                steps = _normal(os.path.abspath(path)).lower().split("/")
+                for ending in ("/".join(steps[first:]) for first in range(len(steps))):
+                    self._endings[ending].append(number)
+                    self._endings[os.path.splitext(ending)[0] + "."].append(number)
+        beside, name = _normal(os.path.join(self._folder, _normal(name))).lower(), _normal(name).lower()
+        return self._endings.get(beside) or self._endings.get(name) or self._endings.get(name + ".", [])
+
+    def explain(self, found: list[int]) -> str:
+        names = _short_names(self._lead)
+        if found:
+            return f"could be {names[found[0]]} or {names[found[1]]}. Write it with its folder and suffix."
+        return f"is not among the files of x ({self._lead._where()}). Correct it, or open that file too."
+
+
+def _normal(name: str) -> str:
+    """One spelling for a path that was written on Windows, macOS or Linux."""
+    return os.path.normpath(unicodedata.normalize("NFC", name).replace("\\", "/")).replace(os.sep, "/")
+
+
+def _short_names(lead: DiskArray) -> list[str]:
+    if not lead.files:
+        return [_NONE]
+    paths = [os.path.abspath(path) for path in lead.files]
+    folder = os.path.join(os.path.commonpath([os.path.dirname(path) for path in paths]), "")
+    return [path.removeprefix(folder).replace(os.sep, "/") for path in paths]

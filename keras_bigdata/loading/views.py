@@ -1,0 +1,203 @@
+"""The views of a Loader that depend on its labels or divide its rows."""
+
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from fractions import Fraction
+from typing import Any, Self
+
+import numpy as np
+
+from keras_bigdata.arrays.disk_array import DiskArray
+from keras_bigdata.loading.dividing import Division
+from keras_bigdata.loading.labels import Labels, class_output, classes_of, listing, read_codes
+from keras_bigdata.loading.split_files import read_split
+from keras_bigdata.order.balance import Balance
+from keras_bigdata.order.shares import apportion, exact_shares
+from keras_bigdata.order.tables import Rows, ascending, count_codes, select
+
+_MEASURING = {
+    "shuffle": False,
+    "augment": None,
+    "drop_remainder": False,
+    "steps_per_epoch": None,
+    "mix_files": None,
+}
+
+
+class Views:
+    """The part of `Loader` that makes splits, folds and balanced views. It reads labels, never samples."""
+
+    _data: Any
+    _rows: Rows
+    _balance: Balance | None
+    _labels: Labels | None
+    _view: Callable[..., Self]
+
+    @property
+    def class_names(self) -> list[Any] | None:
+        """The class that each integer label stands for, if `class_names=` was given.
+
+        >>> kbd.Loader(x, ["dog", "cat", "dog"], class_names="infer").class_names
+        ['cat', 'dog']
+        """
+        return None if self._labels is None else list(self._labels.names)
+
+    def split(
+        self,
+        fractions: Sequence[float],
+        *,
+        stratify: Any = False,
+        groups: Any = None,
+        shuffle: bool = True,
+        gap: int = 0,
+        seed: int = 0,
+    ) -> tuple[Self, ...]:
+        """Divide the rows into parts. The first keeps every option; the others are for measuring.
+
+        `stratify=True` gives each part its share of every class; an array stratifies by other values.
+        `groups` is "file" or an id for each row, and keeps each group in one part. `shuffle=False` cuts in
+        file order, and then `gap` leaves out that many rows before each cut.
+
+        >>> train, val, test = loader.split([0.8, 0.1, 0.1], stratify=True, groups=patient_ids)
+        """
+        shares = _fractions(fractions)
+        if not _is_whole(gap) or gap < 0:
+            raise ValueError(f"gap={gap!r} is not a number of rows. Give a whole number from 0 up.")
+        if gap and shuffle:
+            raise ValueError("gap= belongs to a chronological split. Pass shuffle=False with it.")
+        division = self._division()
+        parts = division.parts(
+            shares, self._strata(stratify), groups, shuffle=shuffle, gap=int(gap), seed=seed
+        )
+        return tuple(
+            self._part(select(division.rows, parts == part), part == 0) for part in range(len(shares))
+        )
+
+    def folds(
+        self, k: int, *, stratify: Any = False, groups: Any = None, seed: int = 0
+    ) -> Iterator[tuple[Self, Self]]:
+        """Yield `k` pairs of training and validation loaders, which validate each row once.
+
+        >>> for train, val in loader.folds(5, stratify=True):
+        ...     scores.append(make_model().fit(train, validation_data=val))
+        """
+        if not _is_whole(k) or not 2 <= k <= len(self._rows):
+            raise ValueError(
+                f"k={k!r} cannot be used: {len(self._rows):,} rows make 2 folds or more, a row each."
+            )
+        division = self._division()
+        parts = division.parts([Fraction(1, int(k))] * k, self._strata(stratify), groups, seed=seed)
+        rows = division.rows
+        return (
+            (self._part(select(rows, parts != fold), True), self._part(select(rows, parts == fold), False))
+            for fold in range(k)
+        )
+
+    def split_by(self, csv: str | os.PathLike[str]) -> dict[str, Self]:
+        """Divide the rows as a table with the columns `file`, `split` and optionally `row` says.
+
+        The keys are the parts' names in lower case. "train" keeps every option; the others are for measuring.
+
+        >>> parts = loader.split_by("splits.csv")
+        >>> model.fit(parts["train"], validation_data=parts["val"])
+        """
+        division = self._division()
+        names, parts = read_split(csv, self._data.lead, division.rows)
+        division.refuse_overlap(parts, f"Give whole files to each part in {os.fspath(csv)}, or leave a gap.")
+        chosen = {name: select(division.rows, parts == part) for part, name in enumerate(names)}
+        return {name: self._part(rows, name == "train") for name, rows in chosen.items() if len(rows)}
+
+    def balanced(self, shares: Mapping[Any, float] | Sequence[float] | None = None) -> Self:
+        """A view that draws the classes equally often, or in the given shares. A pass keeps its length.
+
+        `shares` has a weight for every class: by name or number, or as a list in the classes' order.
+
+        >>> model.fit(train.balanced({"normal": 3, "fraud": 1}), validation_data=val)
+        """
+        rows = ascending(self._rows)
+        found, codes = self._classes(rows, "balanced()")
+        weights = [1.0] * len(found) if shares is None else _weights(shares, found, self.class_names)
+        draws = apportion(len(rows), exact_shares(weights))
+        if any(weight and not count for weight, count in zip(weights, draws, strict=True)):
+            raise ValueError(
+                f"shares={shares!r} gives a class less than one of {len(rows):,} rows. Raise it."
+            )
+        return self._view(balance=Balance(rows, codes, draws))
+
+    def class_weights(self) -> dict[Any, float]:
+        """For `fit(class_weight=)`: rows / (classes x rows of the class), for each class that a pass serves.
+
+        >>> model.fit(train, class_weight=train.class_weights())
+        """
+        found, codes = self._classes(ascending(self._rows), "class_weights()")
+        counts = count_codes(codes).tolist() if self._balance is None else self._balance.draws
+        served = {label: count for label, count in zip(found, counts, strict=True) if count}
+        return {label: len(codes) / (len(served) * count) for label, count in served.items()}
+
+    def _classes(self, rows: Rows, purpose: str) -> tuple[list[Any], np.ndarray]:
+        """The classes in `rows`, as batches have them, and each row's place among those."""
+        if not len(rows):
+            raise ValueError(f"{purpose} needs labels, and this loader has no rows.")
+        reader = classes_of if self._labels is None else self._labels.encode
+        found, codes = read_codes(self._class_output(purpose), rows, reader)
+        return found.tolist(), codes
+
+    def _class_output(self, purpose: str) -> DiskArray:
+        return class_output(self._data.y, purpose) if self._labels is None else self._labels.array
+
+    def _strata(self, stratify: Any) -> Any:
+        if stratify is None or isinstance(stratify, bool | np.bool_):
+            return self._class_output("stratify=True") if stratify else None
+        return stratify
+
+    def _division(self) -> Division:
+        if self._balance is not None:
+            raise ValueError(
+                "A balanced loader repeats rows, which a split would leak from one part into another. "
+                "Split first, then call balanced() on the training part."
+            )
+        return Division(self._data.lead, list(self._data.arrays.values()), self._rows)
+
+    def _part(self, rows: Rows, training: bool) -> Self:
+        return self._view(rows=rows, **({} if training else _MEASURING))
+
+
+def _is_whole(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _fractions(fractions: Any) -> list[Fraction]:
+    values = list(fractions) if np.ndim(fractions) == 1 else []
+    positive = all(isinstance(value, numbers.Real) and float(value) > 0 for value in values)
+    if not (positive and math.isclose(sum(values), 1, abs_tol=1e-6)):
+        raise ValueError(
+            f"fractions={fractions!r} must be positive numbers that sum to 1, such as [0.8, 0.2]."
+        )
+    return exact_shares(values)
+
+
+def _weights(shares: Any, found: list[Any], names: list[Any] | None) -> list[float]:
+    """The user's share for each class in `found`."""
+    if isinstance(shares, Mapping):
+        places = {name: place for place, name in enumerate(names or ())}
+        by_name = all(key in places for key in shares)
+        given = {places[key] if by_name else key: share for key, share in shares.items()}
+    else:
+        labels = found if names is None else list(range(len(names)))
+        if np.ndim(shares) != 1 or len(shares) != len(labels):
+            raise ValueError(
+                f"shares={shares!r} must be a dict, or one number for each of {len(labels)} classes."
+            )
+        given = dict(zip(labels, shares, strict=True))
+    fit = all(isinstance(share, numbers.Real) and 0 <= float(share) < math.inf for share in given.values())
+    if not (fit and any(given.values())):
+        raise ValueError(f"shares={shares!r} must be numbers from 0 up, and not all 0.")
+    if not {label for label, share in given.items() if share} <= set(found) <= set(given):
+        present = found if names is None else [names[label] for label in found]
+        raise ValueError(
+            f"shares={shares!r} does not match the classes in these rows: {listing(present)}. "
+            "Give a share for each of them and no other; 0 leaves a class out."
+        )
+    return [float(given[label]) for label in found]

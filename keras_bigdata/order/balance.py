@@ -1,0 +1,66 @@
+"""Passes in which the classes come in chosen shares."""
+
+import hashlib
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from keras_bigdata.order.permutation import derive, permute
+from keras_bigdata.order.tables import Rows, at, count_codes, shuffled, slices, smallest_type, take_turns
+
+
+class Balance:
+    """Each pass draws `draws[c]` of the `rows` whose code in `classes` is c.
+
+    The rows of a class stand on a shuffled ring, and each pass goes on round it from where the last
+    one stopped. So no row comes again before all of its class have come, whether one counts from
+    the start of the run or from the start of any pass.
+    """
+
+    def __init__(self, rows: Rows, classes: np.ndarray, draws: Sequence[int]) -> None:
+        self.draws = [int(count) for count in draws]
+        self._edges = np.concatenate([[0], np.cumsum(count_codes(classes))])
+        self._members = np.empty(len(rows), smallest_type(int(rows[-1])))
+        seen, digest = self._edges[:-1].copy(), hashlib.sha256()
+        for run in slices(len(rows)):
+            self._members[take_turns(classes[run], seen)] = at(rows, run)
+            digest.update(np.stack([at(rows, run), classes[run]], axis=1).astype("<i8").tobytes())
+        self._digest = digest.hexdigest()[:16]
+
+    def __len__(self) -> int:
+        return sum(self.draws)
+
+    def describe(self) -> dict[str, Any]:
+        """What the order depends on, for telling one state from another."""
+        return {"draws": list(self.draws), "labels": self._digest}
+
+    def rows(self, seed: int, pass_number: int) -> np.ndarray:
+        """The rows of one pass, in the order served."""
+        total, key = len(self), derive("balance", seed, pass_number)
+        served = np.empty(total, self._members.dtype)
+        slots = np.empty(total, smallest_type(total))
+        for run in slices(total):
+            slots[run] = shuffled(run, total, key)
+        for label, (first, end) in enumerate(pairwise([0, *np.cumsum(self.draws).tolist()])):
+            own = slots[first:end]
+            own.sort()
+            lap = self._lap(label, seed, pass_number)
+            for run in slices(len(own)):
+                served[own[run]] = lap[np.arange(run.start, run.stop) % len(lap)]
+        return served
+
+    def _lap(self, label: int, seed: int, pass_number: int) -> np.ndarray:
+        """The distinct rows that this pass draws from one class, in the order that it repeats them."""
+        members = self._members[self._edges[label] : self._edges[label + 1]]
+        size, draws = len(members), self.draws[label]
+        start, lap = pass_number * draws % size, np.empty(min(size, draws), members.dtype)
+        # Each pass has its own order, but never mixes across the end of the ring or of its own last lap.
+        cuts = sorted({0, min(-start % size, len(lap)), draws % size, len(lap)})
+        for first, end in pairwise(cuts):
+            key = derive("lap", seed, pass_number, label, first)
+            for run in slices(end - first):
+                places = (start + first + shuffled(run, end - first, key)) % size
+                lap[first:end][run] = members[permute(places, size, derive("ring", seed, label))]
+        return lap
