@@ -1,3 +1,5 @@
 """Callbacks for long runs on big data."""
 
-__all__: list[str] = []
+from keras_bigdata.callbacks.exact_accumulation import ExactAccumulation
+
+__all__ = ["ExactAccumulation"]

@@ -1,0 +1,100 @@
+"""The part of exact gradient accumulation that an optimizer cannot do alone."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from keras_bigdata.training.accumulation import GradientAccumulation, keras_private
+from keras_bigdata.training.accumulation.counting import count_samples
+
+__all__ = ["ExactAccumulation"]
+
+
+class ExactAccumulation(keras.callbacks.Callback):
+    """Makes `GradientAccumulation` equal the big batch on short batches and at the ends of epochs.
+
+    Micro-batches are weighted by their sample counts. The window closes when an epoch's training
+    ends, before validation and before any other callback, wherever this one stands in the list.
+    What cannot be exact, such as BatchNormalization, gets one warning.
+
+    Example:
+
+    ```python
+    model.compile(GradientAccumulation("adam", steps=16), "mse")
+    model.fit(x, y, batch_size=2, epochs=10, callbacks=[ExactAccumulation()])
+    ```
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._optimizers: list[GradientAccumulation] = []
+        self._in_epoch = False
+        self._warned: set[str] = set()
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        model = self.model
+        # A model with its own train step, such as a GAN, may hold several optimizers.
+        self._optimizers = [value for value in _attributes(model) if isinstance(value, GradientAccumulation)]
+        if not self._optimizers:
+            raise ValueError(
+                "ExactAccumulation found no GradientAccumulation on the model. "
+                "Use model.compile(GradientAccumulation(optimizer, steps), ...), or drop the callback."
+            )
+        for message in _departures(model, self._optimizers):
+            if message not in self._warned:
+                self._warned.add(message)
+                warnings.warn(message, stacklevel=2)
+        for optimizer in self._optimizers:
+            if optimizer.loss_scale:
+                optimizer._window.float16_ids = frozenset(map(id, keras_private.float16_variables(model)))
+        count_samples(model)
+        keras_private.move_to_front(self)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._in_epoch = True
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        # The same list of callbacks is often given to `evaluate`, which must not move the weights.
+        if self._in_epoch:
+            self._close_windows()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._close_windows()
+        self._in_epoch = False
+
+    def _close_windows(self) -> None:
+        for optimizer in self._optimizers:
+            optimizer.flush()
+
+
+def _attributes(model: Any) -> list[Any]:
+    found: list[Any] = []
+    for value in vars(model).values():
+        if isinstance(value, dict):
+            found += value.values()
+        else:
+            found += value if isinstance(value, list | tuple) else [value]
+    return found
+
+
+def _departures(model: Any, optimizers: list[GradientAccumulation]) -> Iterator[str]:
+    """A message for each thing about the model that keeps it from equalling the big batch."""
+    if all(optimizer.steps == 1 for optimizer in optimizers):
+        return
+    for layer in keras_private.layers_in(model):
+        if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
+            yield (
+                "BatchNormalization sees one micro-batch at a time, so accumulation cannot equal the big "
+                "batch. Use GroupNormalization or LayerNormalization, or freeze it with trainable=False."
+            )
+    for loss in keras.tree.flatten(getattr(model, "loss", None)):
+        reduction = getattr(loss, "reduction", "mean")
+        if reduction not in ("mean", "sum_over_batch_size"):
+            yield (
+                f"A loss has reduction={reduction!r}, but accumulation averages micro-batches by their "
+                "sample counts, so it will not equal the big batch. Use reduction='sum_over_batch_size'."
+            )
+    if keras.config.is_nnx_enabled():
+        yield "With Flax NNX enabled, samples cannot be counted: all micro-batches get the same weight."

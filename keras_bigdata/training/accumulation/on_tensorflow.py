@@ -1,0 +1,106 @@
+"""The window on TensorFlow, with or without a `tf.distribute` strategy.
+
+Under a strategy each micro-batch is reduced across replicas before it is added. All replicas then
+hold the same window, so a checkpoint of one is complete.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from keras_bigdata.training.accumulation.window import Gradients, Window
+
+
+class BackendWindow(Window):
+    def __init__(self, updater: Any, steps: int) -> None:
+        super().__init__(updater, steps)
+        self._strategy = tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
+        self._traced_closes: dict[tuple[tuple[int, bool], ...], Any] = {}
+
+    @staticmethod
+    def sample_counter() -> Callable[[Any], tuple[Any, Any]]:
+        def count(array: Any) -> tuple[Any, Any]:
+            rows = array.nrows() if isinstance(array, tf.RaggedTensor) else tf.shape(array)[0]
+            here = tf.cast(rows, tf.float32)
+            if _replicas() == 1:
+                return here, None
+            samples = tf.distribute.get_replica_context().all_reduce("SUM", here)
+            return samples, tf.math.divide_no_nan(here * _replicas(), samples)
+
+        return count
+
+    @staticmethod
+    def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+        return tf.autograph.experimental.do_not_convert(function)
+
+    def flush(self) -> None:
+        if self._strategy is None or not tf.executing_eagerly() or _in_replica():
+            super().flush()
+        elif self.count.numpy():
+            reached = self._reached_now()
+            key = tuple(reached.items())
+            if key not in self._traced_closes:
+                run = self._strategy.run
+                self._traced_closes[key] = tf.function(lambda: run(self._close, (reached,)), autograph=False)
+            self._traced_closes[key]()
+
+    def _accumulate(self, gradients: Gradients, samples: Any, gain: int) -> None:
+        if not tf.executing_eagerly():
+            # A new trace of the step may come with new Python settings of the inner optimizer.
+            self._traced_closes.clear()
+        if _replicas() > 1:
+            dense = [tf.cast(tf.convert_to_tensor(g), self.sums[i].dtype) for i, g in gradients.items()]
+            reduced = tf.distribute.get_replica_context().all_reduce("SUM", dense)
+            gradients = dict(zip(gradients, reduced, strict=True))
+        super()._accumulate(gradients, samples, gain)
+
+    def _add_to(self, total: Any, gradient: Any, factor: Any) -> None:
+        sparse = isinstance(gradient, tf.IndexedSlices)
+        values = tf.cast(gradient.values if sparse else gradient, total.dtype)
+        if factor is not None:
+            values *= tf.cast(factor, total.dtype)
+        if sparse:
+            total.value.scatter_add(tf.IndexedSlices(values, gradient.indices))
+        else:
+            total.value.assign_add(values)
+
+    def _close_from(self, count: int) -> None:
+        if tf.executing_eagerly():
+            if self.count.value >= count:
+                self._close(self._reached_now())
+            return
+
+        def close_if_due(strategy: Any) -> None:
+            def close() -> None:
+                if strategy is None:
+                    self._close(self._has_gradient)
+                else:
+                    strategy.extended.call_for_each_replica(self._close, (self._has_gradient,))
+
+            tf.cond(self.count.value >= count, close, lambda: None)
+
+        if _in_replica():
+            # The update synchronizes the replicas, which it may not do inside one replica's cond.
+            tf.distribute.get_replica_context().merge_call(close_if_due)
+        else:
+            close_if_due(self._strategy)
+
+    def _update(self, gradients: Gradients) -> None:
+        if _replicas() > 1 and self.steps > 1:
+            # The inner optimizer clips, then sums across replicas. With the whole gradient on one replica,
+            # it clips the whole. The others pass g - g: zero, but still not finite after an overflow.
+            first = tf.equal(tf.distribute.get_replica_context().replica_id_in_sync_group, 0)
+            gradients = {
+                i: g if g is None or i in self.maxima else tf.where(first, g, g - g)
+                for i, g in gradients.items()
+            }
+        super()._update(gradients)
+
+
+def _replicas() -> int:
+    return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+def _in_replica() -> bool:
+    return tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()

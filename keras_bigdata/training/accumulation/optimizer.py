@@ -1,0 +1,245 @@
+"""The optimizer wrapper."""
+
+from collections.abc import Iterable
+from numbers import Integral
+from typing import Any, Literal
+
+import keras
+from keras import ops
+from keras.optimizers import LossScaleOptimizer, Optimizer
+
+from keras_bigdata.training.accumulation import keras_private
+from keras_bigdata.training.accumulation.counting import running_batch
+from keras_bigdata.training.accumulation.window import window_class
+
+# Covers the config and the order of `variables`.
+FORMAT = 1
+
+_untraced = window_class().untraced
+
+
+# Of that base class only the type is wanted: under mixed_float16, `compile()` wraps any other optimizer in
+# a loss scaler, which would drop single micro-batches and change the scale in mid-window.
+@keras.saving.register_keras_serializable("keras_bigdata")
+class GradientAccumulation(LossScaleOptimizer):
+    """Updates the weights once every `steps` batches, as one batch of all their samples would.
+
+    The inner optimizer is called once a window, with the window's mean gradient. So its schedule,
+    `iterations`, weight decay, clipping, EMA and constraints count real updates. A window that is
+    still open when `fit` ends is applied. Add `callbacks.ExactAccumulation()` if batches differ in
+    size, or if an epoch is not a multiple of `steps`.
+
+    Args:
+        optimizer: A Keras optimizer, or its name. Pass a `LossScaleOptimizer` to choose its settings.
+        steps: Micro-batches in one update.
+        loss_scale: Whether to scale the loss dynamically. `"auto"` does if the global dtype policy
+            is `mixed_float16` when the wrapper is made.
+        name: The optimizer's name.
+
+    Example:
+
+    ```python
+    model.compile(GradientAccumulation(keras.optimizers.Adam(), steps=16), "mse")
+    model.fit(x, y, batch_size=2)  # trains as batch_size=32 would
+    ```
+    """
+
+    def __init__(
+        self,
+        optimizer: Any,
+        steps: int,
+        *,
+        loss_scale: bool | Literal["auto"] = "auto",
+        name: str | None = None,
+    ) -> None:
+        if isinstance(steps, bool) or not isinstance(steps, Integral) or steps < 1:
+            raise ValueError(
+                f"steps must be an integer of 1 or more, the micro-batches in one update; got {steps!r}."
+            )
+        updater = _with_loss_scale(_plain_optimizer(optimizer), loss_scale)
+        Optimizer.__init__(self, learning_rate=0.0, name=name)
+        self._window = window_class()(updater, int(steps))
+        self.inner_optimizer = updater.inner_optimizer if self.loss_scale else updater
+
+    @property
+    def steps(self) -> int:
+        """Micro-batches in one update."""
+        return self._window.steps
+
+    @property
+    def pending(self) -> int:
+        """Micro-batches in the open window. Reading it waits for the device."""
+        return int(ops.convert_to_numpy(self._window.count)) if self._accumulates else 0
+
+    @property
+    def loss_scale(self) -> bool:
+        """Whether the loss is scaled dynamically."""
+        return isinstance(self._window.updater, LossScaleOptimizer)
+
+    @property
+    def dynamic_scale(self) -> Any:
+        """The variable that holds the loss scale, once built and if `loss_scale` is on."""
+        return self._window.updater.dynamic_scale
+
+    @property
+    def loss_scale_factor(self) -> None:
+        return None
+
+    @loss_scale_factor.setter
+    def loss_scale_factor(self, value: Any) -> None:
+        # A LossScaleOptimizer sets this on whatever it wraps.
+        if hasattr(self, "_window"):
+            raise ValueError(
+                "GradientAccumulation must be the outermost optimizer, and does the loss scaling itself. "
+                "Use GradientAccumulation(LossScaleOptimizer(optimizer), steps), or set "
+                "loss_scale_factor on the inner optimizer."
+            )
+
+    @property
+    def variables(self) -> list[Any]:
+        return [*Optimizer.variables.fget(self), *self._window.updater.variables]
+
+    @property
+    def _accumulates(self) -> bool:
+        return self.built and self.steps > 1
+
+    def build(self, variables: Iterable[Any]) -> None:
+        if self.built:
+            return
+        variables = list(variables)
+        updater = self._window.updater
+        if not updater.built:
+            keras_private.build_keeping_state(updater, variables)
+        self._window.build(self, variables)
+        Optimizer.build(self, variables)
+
+    def scale_loss(self, loss: Any) -> Any:
+        loss = self._window.updater.scale_loss(loss)
+        factor = self._loss_factor()
+        return loss if factor is None else loss * ops.cast(factor, loss.dtype)
+
+    @_untraced
+    def _loss_factor(self) -> Any:
+        batch = running_batch()
+        if batch is None or self.steps == 1:
+            return None
+        if self._loss_divisor() == 1:
+            return batch.share
+        return (1.0 if batch.share is None else batch.share) / self._loss_divisor()
+
+    def _loss_divisor(self) -> int:
+        # Each sample then has the weight that it has in the big batch, and overflows float16 no sooner.
+        return self.steps if self.loss_scale and running_batch() is not None else 1
+
+    @_untraced
+    def apply(self, grads: Iterable[Any], trainable_variables: Iterable[Any] | None = None) -> None:
+        """Add one micro-batch's gradients; every `steps` calls, update the variables."""
+        grads = list(grads)
+        if not grads:
+            return
+        if trainable_variables is not None:
+            variables = list(trainable_variables)
+            self.build(variables)
+        elif self.built:
+            variables = keras_private.built_variables(self)
+        else:
+            raise ValueError("Pass the variables with the gradients, or call optimizer.build(variables).")
+        if len(grads) != len(variables):
+            raise ValueError(f"Got {len(grads)} gradients for {len(variables)} variables; pass one for each.")
+        if all(gradient is None for gradient in grads):
+            raise ValueError("Every gradient is None: the loss does not depend on any of the variables.")
+
+        gradients = dict(zip(keras_private.positions(self, variables), grads, strict=True))
+        batch = running_batch()
+        self._window.add(gradients, None if batch is None else batch.samples, self._loss_divisor())
+
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> Any:
+        Optimizer.apply_gradients(self, grads_and_vars)
+        return self.iterations
+
+    def stateless_apply(self, optimizer_variables: Any, grads: Any, trainable_variables: Any) -> Any:
+        return Optimizer.stateless_apply(self, optimizer_variables, grads, trainable_variables)
+
+    @_untraced
+    def flush(self) -> None:
+        """Apply the open window now, as one smaller batch. Does nothing if the window is empty.
+
+        ```python
+        for x, y in batches:
+            optimizer.apply(gradients(x, y), model.trainable_variables)
+        optimizer.flush()
+        ```
+        """
+        if self._accumulates:
+            self._window.flush()
+
+    def finalize_variable_values(self, var_list: Any) -> None:
+        self.flush()
+        self.inner_optimizer.finalize_variable_values(var_list)
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
+
+    def set_weights(self, weights: list[Any]) -> None:
+        if not self.built or len(weights) != len(self.variables):
+            raise ValueError(
+                f"Got {len(weights)} arrays for an optimizer with {len(self.variables)} variables. "
+                "Call optimizer.build(variables), then pass one array for each of optimizer.variables."
+            )
+        for variable, weight in zip(self.variables, weights, strict=True):
+            variable.assign(weight)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "name": self.name,
+            "optimizer": keras.optimizers.serialize(self._window.updater),
+            "steps": self.steps,
+            # Never "auto": the process that loads this may have another global policy.
+            "loss_scale": self.loss_scale,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "GradientAccumulation":
+        config = dict(config)
+        version = config.pop("format", FORMAT)
+        if version != FORMAT:
+            raise ValueError(
+                f"This GradientAccumulation was saved in format {version}, and this keras-bigdata reads "
+                f"format {FORMAT}. Upgrade keras-bigdata, or load the model with compile=False."
+            )
+        return cls(keras.optimizers.deserialize(config.pop("optimizer"), custom_objects), **config)
+
+
+def _plain_optimizer(identifier: Any) -> Any:
+    """The optimizer that `identifier` names, if no part of it accumulates."""
+    optimizer = keras.optimizers.get(identifier)
+    if optimizer is None:
+        raise ValueError("optimizer is None. Pass a Keras optimizer or its name, such as 'adam'.")
+    parts = [optimizer]
+    while parts:
+        part = parts.pop()
+        if isinstance(part, GradientAccumulation) or part.gradient_accumulation_steps:
+            raise ValueError(
+                f"The inner optimizer {part.name!r} already accumulates gradients. Wrap a plain optimizer, "
+                "made without gradient_accumulation_steps, and give the whole count as steps."
+            )
+        parts += getattr(part, "optimizers", [])
+        if hasattr(part, "inner_optimizer"):
+            parts.append(part.inner_optimizer)
+    return optimizer
+
+
+def _with_loss_scale(optimizer: Any, loss_scale: Any) -> Any:
+    if not isinstance(loss_scale, bool) and loss_scale != "auto":
+        raise ValueError(
+            f"loss_scale must be 'auto', True or False; got {loss_scale!r}. "
+            "For a fixed scale, set loss_scale_factor on the inner optimizer."
+        )
+    if isinstance(optimizer, LossScaleOptimizer):
+        if loss_scale is False:
+            raise ValueError("loss_scale=False, but the optimizer is a LossScaleOptimizer. Drop one of them.")
+        return optimizer
+    if loss_scale == "auto":
+        loss_scale = keras.config.dtype_policy().name == "mixed_float16"
+    return LossScaleOptimizer(optimizer) if loss_scale else optimizer
