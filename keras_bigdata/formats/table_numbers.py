@@ -1,0 +1,38 @@
+"""Numbers as spreadsheets write them, with a point or a comma for the decimal mark."""
+
+import re
+
+#: What people and programs write for a value that they lack.
+MISSING = frozenset({"na", "n/a", "n.a.", "null", "none", "-", "--", "?", ".", "<na>", "\u2013", "\u2014"})
+
+_SPACES = " '\u2019\u00a0\u202f\u2009"
+
+
+def _pattern(mark: str, group: str) -> re.Pattern[str]:
+    whole = rf"\d+|[1-9]\d{{0,2}}(?:[{group}{_SPACES}]\d{{2,3}})*[{group}{_SPACES}]\d{{3}}"
+    digits = rf"(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+"
+    return re.compile(
+        rf"[-+\u2212]?(?:(?:{digits})(?:e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE | re.ASCII
+    )
+
+
+_PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+_PLAIN = {
+    ".": str.maketrans("\u2212", "-", "," + _SPACES),
+    ",": str.maketrans("\u2212,", "-.", "." + _SPACES),
+}
+
+
+def marks_of(cell: str) -> str:
+    """The decimal marks under which `cell` is a number: "", ".", "," or both."""
+    return "".join(mark for mark, pattern in _PATTERNS.items() if pattern.fullmatch(cell))
+
+
+def plain(cell: str, mark: str) -> str:
+    """`cell` as Python writes a number."""
+    return cell.translate(_PLAIN[mark])
+
+
+def is_missing(cell: str) -> bool:
+    # Spreadsheets write their errors as #N/A, #DIV/0! and the like.
+    return cell.lower() in MISSING or (cell.startswith("#") and cell.endswith(("!", "?", "/A")))
