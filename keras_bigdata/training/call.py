@@ -22,13 +22,16 @@ class Call:
     Batches and hooks go through the source's public methods, so a subclass has its say.
     """
 
-    def __init__(self, source: Any, kind: str, steps: int | None = None, initial_epoch: int = 0) -> None:
+    def __init__(
+        self, source: Any, kind: str, steps: int | None = None, initial_epoch: int = 0, epochs: int = 1
+    ) -> None:
         self.source = source
         self.kind = kind
         self.initial_epoch = initial_epoch
+        self.epochs = epochs
         self.course = course_for(source, kind, steps)
         self.first = self.step = self.length = 0
-        self.error: Exception | None = None
+        self.model: Any = None
         self.last_logs: dict[str, Any] = {}
         # These run on fit's own thread once every callback has seen the step.
         self.after_step: list[Callable[[], None]] = []
@@ -87,7 +90,6 @@ class Call:
             self._measure()
         self._inside = True
         self._beyond = 0
-        self.error = None
 
     def batches(self) -> Iterator[Any]:
         """What is left of the epoch."""
@@ -96,12 +98,8 @@ class Call:
             with self._reading:
                 if turn != self._turn:
                     return
-                try:
-                    with following(self.source, self.course):
-                        batch = self.source[index]
-                except Exception as error:
-                    self.error = error
-                    raise
+                with following(self.source, self.course):
+                    batch = self.source[index]
             yield batch
 
     def trained(self, step: int) -> None:

@@ -23,7 +23,7 @@ from keras_bigdata.training.call import Call
 
 ADAPTER_NAMES = ("py_dataset", "_get_iterator", "_standardize_batch", "_output_signature")
 ITERATOR_NAMES = ("_get_iterator", "catch_stop_iteration", "steps_per_epoch", "steps_per_execution")
-FIT_LOCALS = ("self", "epoch_iterator", "callbacks", "epoch", "initial_epoch")
+FIT_LOCALS = ("self", "epoch_iterator", "callbacks", "epoch", "epochs", "initial_epoch")
 
 
 class FitLink:
@@ -94,9 +94,11 @@ def _link(source: Any, reader: FrameType) -> bool:
 def _take_over(source: Any, adapter: Any, iterator: Any, kind: str, names: dict[str, Any]) -> None:
     if kind == "fit" and "epoch_iterator" in names:
         kind = "validation"
-    call = Call(source, kind, iterator.steps_per_epoch, names["initial_epoch"] if kind == "fit" else 0)
-    weakref.finalize(iterator, call.exit)
+    span = (names["initial_epoch"], names["epochs"]) if kind == "fit" else ()
+    call = Call(source, kind, iterator.steps_per_epoch, *span)
+    call.model = names["self"]
     if call.training:
+        weakref.finalize(iterator, call.exit)
         for callback in _flatten(names["callbacks"]):
             if hasattr(callback, "_before_fit"):
                 callback._before_fit(call)
@@ -109,9 +111,10 @@ def _take_over(source: Any, adapter: Any, iterator: Any, kind: str, names: dict[
     iterator.call = call
     iterator.over_tf_data = False
     if keras.backend.backend() == "tensorflow":
-        iterator.over_tf_data = not tf_feed.takes_plain_batches(names["self"], call)
+        iterator.over_tf_data = not tf_feed.takes_plain_batches(call)
         if iterator.over_tf_data:
             adapter._output_signature = tf_feed.signature(adapter._get_iterator(), source)
+            adapter._get_iterator = iterator.relay = tf_feed.ErrorRelay(adapter._get_iterator)
         else:
             adapter.get_tf_dataset = lambda: None
 
@@ -148,8 +151,8 @@ def _linked(base: type) -> type:
                 with super().catch_stop_iteration():
                     yield
             except Exception:
-                if self.over_tf_data and self.call.error is not None:
-                    raise self.call.error from self.call.error.__cause__
+                if self.over_tf_data:
+                    self.relay.raise_original()
                 raise
 
     return Linked

@@ -1,6 +1,6 @@
 """Handing batches to the TensorFlow backend without fixing axes that can vary."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -9,10 +9,11 @@ import keras
 from keras_bigdata.training.call import Call
 
 
-def takes_plain_batches(model: Any, call: Call) -> bool:
+def takes_plain_batches(call: Call) -> bool:
     """Whether tf.data can be left out. It fixes shapes, hides our errors and reads ahead a second time."""
     import tensorflow as tf
 
+    model = call.model
     if tf.distribute.has_strategy() or model.distribute_strategy is not tf.distribute.get_strategy():
         return False
     makers = ("make_train_function", "make_test_function", "make_predict_function")
@@ -20,6 +21,26 @@ def takes_plain_batches(model: Any, call: Call) -> bool:
         return False
     # Several steps run in one graph only over tf.data.
     return model.steps_per_execution == 1 or call.source._shapes_may_vary
+
+
+class ErrorRelay:
+    """Runs batches for tf.data, and keeps the error that it would turn into one of its own."""
+
+    def __init__(self, batches: Callable[[], Iterator[Any]]) -> None:
+        self._batches = batches
+        self._error: Exception | None = None
+
+    def __call__(self) -> Iterator[Any]:
+        try:
+            yield from self._batches()
+        except Exception as error:
+            self._error = error
+            raise
+
+    def raise_original(self) -> None:
+        error, self._error = self._error, None
+        if error is not None:
+            raise error from error.__cause__
 
 
 def tensors(batch: Any) -> Any:

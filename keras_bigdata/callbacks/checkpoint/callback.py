@@ -1,0 +1,293 @@
+"""When to save and when to restore."""
+
+import math
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from keras_bigdata.callbacks.checkpoint import lock, randomness, settings, snapshot
+from keras_bigdata.callbacks.checkpoint.folder import Folder
+from keras_bigdata.callbacks.checkpoint.ranks import Ranks
+from keras_bigdata.callbacks.checkpoint.sigterm import Sigterm
+from keras_bigdata.training import keras_link
+from keras_bigdata.training.call import Call
+
+_SECONDS = {
+    "ms": 0.001,
+    "s": 1,
+    "sec": 1,
+    "second": 1,
+    "m": 60,
+    "min": 60,
+    "minute": 60,
+    "h": 3600,
+    "hour": 3600,
+}
+
+
+class _Need(IntEnum):
+    """Among several processes, the greatest need wins."""
+
+    NOTHING = 0
+    SAVE = 1
+    TERMINATE = 2
+    FAIL = 3
+
+
+class Checkpoint(keras.callbacks.Callback):
+    """Saves a run so that the same script, started again, goes on at the next batch.
+
+    It holds the model, the optimizer, the metrics, the random state, the history, the state of
+    EarlyStopping, ReduceLROnPlateau and ModelCheckpoint, and the position that was trained. On SIGTERM
+    it saves after the current step and lets the process end.
+
+    Args:
+        directory: A folder for this run alone.
+        sequence: The sequence or image flow that `fit` trains on.
+        every: `"epoch"`, a number of steps (and each epoch's end), or a time such as `"10min"`.
+        keep: How many checkpoints to keep.
+
+    >>> model.fit(train, epochs=10, callbacks=[kbd.callbacks.Checkpoint("run/", train, every="10min")])
+    """
+
+    def __init__(
+        self, directory: str | os.PathLike[str], sequence: Any, *, every: str | int = "epoch", keep: int = 2
+    ) -> None:
+        super().__init__()
+        if not isinstance(sequence, keras_link.FitLink):
+            raise TypeError(
+                f"Checkpoint cannot seek in a {type(sequence).__name__}. Give it, and fit, one of "
+                "keras_bigdata's Sequence classes or image flows; ArraySequence takes Loader's arguments."
+            )
+        if not _is_count(keep):
+            raise ValueError(f"keep={keep!r} is not a number of checkpoints. Give 1 or more.")
+        if "://" in os.fspath(directory):
+            raise ValueError(f"{directory} is a URL. Checkpoint needs a local or mounted directory.")
+        self.directory = Path(directory).expanduser().absolute()
+        self.sequence = sequence
+        self.every = every
+        self.keep = int(keep)
+        self._every_steps, self._every_seconds = _interval(every)
+        self._call: Call | None = None
+        self._last_step: dict[str, Any] | None = None
+
+    def set_model(self, model: Any) -> None:
+        super().set_model(model)
+        # The others reset themselves in on_train_begin, and act on an epoch in on_epoch_end.
+        keras_link.move_last(self)
+
+    def _before_fit(self, call: Call) -> None:
+        """Seek before Keras reads its first batch, so that no trained batch is read again."""
+        if call.source is not self.sequence:
+            return
+        self._call = call
+        self._last_step = None
+        self._error: BaseException | None = None
+        self._restorer: snapshot.Restorer | None = None
+        self._random: dict[str, Any] | None = None
+        self._cut = False
+        self._total = 0
+        self._folder = Folder(self.directory, self.keep)
+        with self._ending_on_error():
+            self._ranks = Ranks(call.model, self.sequence)
+            self._scripted = settings.training_settings(call.model)
+            if self._ranks.writes:
+                lock.hold(self.directory, call)
+                self._folder.drop_drafts()
+            self._found = self._folder.newest()
+            self._total = self._found[1]["progress"]["total"] if self._found else 0
+            most, negative_least = self._ranks.largest(self._total, -self._total)
+            if most != -negative_least:
+                raise RuntimeError(
+                    f"The processes of this run found checkpoints from step {-negative_least:,} to {most:,} "
+                    f"in {self.directory}. All of them must see the same directory, on a shared drive."
+                )
+            if self._found:
+                self._seek(call, *self._found)
+
+    def _seek(self, call: Call, path: Path, saved: dict[str, Any]) -> None:
+        try:
+            call.seek(saved["data"])
+        except ValueError as error:
+            error.args = (f"Cannot resume from {path}. {error} For a new run, use another directory.",)
+            raise
+        call.last_logs = saved["logs"]
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        call = self._call
+        if call is None or call is not keras_link.running_call():
+            raise ValueError(
+                "Checkpoint was given another sequence than the one that fit trains on, or this Keras is "
+                "not one that it can follow. Pass the same object to both."
+            )
+        with self._ending_on_error():
+            if self._found:
+                self._resume(call, *self._found)
+        self._found = None
+        self._saved_at = time.monotonic()
+        self._sigterm = Sigterm(call)
+        call.after_step.append(self._after_step)
+
+    def _resume(self, call: Call, path: Path, saved: dict[str, Any]) -> None:
+        progress = saved["progress"]
+        if progress["step"] and call.initial_epoch > progress["epoch"]:
+            raise ValueError(
+                f"{path} was saved inside epoch {progress['epoch'] + 1}, which initial_epoch="
+                f"{call.initial_epoch} would skip. Leave initial_epoch out, or use another directory."
+            )
+        restorer = snapshot.Restorer(path, saved, self.model, self._scripted)
+        restorer.restore(keras_link.siblings())
+        settings.note_rates(self.model)
+        epoch = max(progress["epoch"], call.initial_epoch)
+        stopped = progress["stopped"] and call.epochs <= progress["epochs"]
+        if stopped or epoch >= call.epochs:
+            how = "stopped early" if stopped else "ended"
+            self._say(
+                f"{path} is a finished run: it {how} after epoch {progress['epoch']}. Nothing to train."
+            )
+            keras_link.set_initial_epoch(self.model, call.epochs)
+            return
+        where = "its end" if call.first == call.length else f"batch {call.first + 1:,} of {call.length:,}"
+        self._say(f"Resuming from {path}: epoch {epoch + 1} goes on at {where}.")
+        keras_link.set_initial_epoch(self.model, epoch)
+        if progress["step"]:
+            self._restorer, self._random = restorer, saved["random"]
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        keras_link.set_initial_epoch(self.model, None)
+        self._epoch = epoch
+        self._step: int | None = None
+        if self._restorer is not None:
+            # The others have just begun this epoch a second time, and may have moved the learning rate.
+            self._restorer.restore(keras_link.siblings())
+            self._restorer.restore_metrics(self._ranks)
+            self._restorer = None
+        settings.note_rates(self.model)
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._random is not None:
+            # On torch, starting a loop over the data draws from the global generator.
+            randomness.restore(self._random)
+            self._random = None
+
+    def _after_step(self) -> None:
+        call = self._running
+        before = self._total
+        self._total += call.step - (call.first if self._step is None else self._step)
+        self._step = call.step
+        steps = self._every_steps
+        # `self.model` would fetch JAX's state at every step.
+        self._cut = call.model.stop_training
+        due = (steps and self._total // steps > before // steps) or self._is_time()
+        need = self._need(not _diverged(call.last_logs) if self._cut else due)
+        if need or call.step == call.length:
+            place = self._place(self._epoch, call.step)
+            self._last_step = place if call.step == call.length and not self._cut else None
+            self._act(need, place)
+
+    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._last_step is not None and keras_link.running_call() is self._call:
+            self._act(self._need(False), self._last_step)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._last_step = self._random = None
+        settings.note_rates(self.model)
+        # Keras ends an epoch that stop_training cut short as if it were whole.
+        if not self._cut:
+            last = self.model.stop_training or epoch + 1 >= self._running.epochs
+            if need := self._need(last or self._every_seconds is None or self._is_time()):
+                self._act(need, self._place(epoch + 1, 0))
+
+    def on_train_end(self, logs: Any = None) -> None:
+        # Nothing is saved here. What the end of fit does to the weights, a rerun does again.
+        keras_link.set_initial_epoch(self.model, None)
+        call, self._call = self._running, None
+        call.exit()
+        if self._error is not None:
+            raise self._error
+
+    def _stop_with(self, error: BaseException) -> None:
+        """Save at the first chance, and then raise `error`."""
+        self._error = error
+
+    @property
+    def _running(self) -> Call:
+        assert self._call is not None
+        return self._call
+
+    def _is_time(self) -> bool:
+        return self._every_seconds is not None and time.monotonic() - self._saved_at >= self._every_seconds
+
+    def _need(self, due: Any) -> _Need:
+        need = _Need.SAVE if due else _Need.NOTHING
+        need = _Need.FAIL if self._error is not None else _Need.TERMINATE if self._sigterm.pending else need
+        return _Need(*self._ranks.largest(need))
+
+    def _place(self, epoch: int, step: int) -> dict[str, Any]:
+        call, model = self._running, self.model
+        progress = {"epoch": epoch, "step": step, "total": self._total, "epochs": call.epochs}
+        progress["stopped"] = bool(not step and model.stop_training)
+        return {"progress": progress, **snapshot.of_place(model, call, self._ranks, in_epoch=step > 0)}
+
+    def _act(self, need: _Need, place: dict[str, Any]) -> None:
+        if not need:
+            return
+        with self._ending_on_error():
+            training = snapshot.of_training(self.model, keras_link.siblings(), self._ranks)
+            if self._ranks.writes:
+                self._folder.add({**place, **training, "settings": self._scripted})
+            # No process may end, or read the directory, before the writer is done.
+            self._ranks.largest(0)
+            self._saved_at = time.monotonic()
+            settings.note_rates(self.model)
+            if need == _Need.FAIL:
+                raise self._error or RuntimeError("Another process of this run had to stop: see its output.")
+        if need == _Need.TERMINATE:
+            self._say(f"Ending on SIGTERM after step {self._total:,}. Run the script again to go on.")
+            self._sigterm.end_process()
+
+    @contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._running.exit()
+            raise
+
+    def _say(self, line: str) -> None:
+        if self._ranks.writes:
+            print(line, flush=True)
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
+
+
+def _interval(every: Any) -> tuple[int | None, float | None]:
+    """The steps and the seconds between two saves."""
+    if _is_count(every):
+        return int(every), None
+    if every == "epoch":
+        return None, None
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]+)\s*", every) if isinstance(every, str) else None
+    unit = match and (_SECONDS.get(match[2]) or _SECONDS.get(match[2].removesuffix("s")))
+    if match and unit and float(match[1]):
+        return None, float(match[1]) * unit
+    raise ValueError(
+        f"every={every!r} is not an interval. Give 'epoch', a number of steps, "
+        "or a time such as '30s', '10min' or '2h'."
+    )
+
+
+def _diverged(logs: Any) -> bool:
+    """Whether the loss is NaN or infinite. Such weights must not push out the last good checkpoint."""
+    loss = (logs or {}).get("loss")
+    return loss is not None and not math.isfinite(keras.ops.convert_to_numpy(loss))

@@ -1,0 +1,133 @@
+"""Taking the state out of a model and its callbacks, and putting it back."""
+
+import copy
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_bigdata.callbacks.checkpoint import changes, randomness, settings
+from keras_bigdata.callbacks.checkpoint.ranks import Ranks
+from keras_bigdata.training import keras_link
+from keras_bigdata.training.call import Call
+
+
+def of_training(model: Any, callbacks: list[Any], ranks: Ranks) -> dict[str, Any]:
+    """The part that validation leaves as it is."""
+    return {
+        "layers": settings.layer_settings(model),
+        "variables": _values(model.variables, ranks.value),
+        "optimizers": {
+            key: _values(optimizer.variables, ranks.value)
+            for key, optimizer in settings.optimizers(model).items()
+            if optimizer.built
+        },
+        "callbacks": {
+            key: {name: _on_host(getattr(callback, name)) for name in names if hasattr(callback, name)}
+            for key, callback, names in _stateful(callbacks)
+        },
+    }
+
+
+def of_place(model: Any, call: Call, ranks: Ranks, *, in_epoch: bool) -> dict[str, Any]:
+    """The part that is gone once validation has begun."""
+    return {
+        "data": call.state(),
+        "random": randomness.capture(),
+        "metrics": _values(model.metrics_variables, ranks.metric_value) if in_epoch else [],
+        "logs": _on_host(dict(call.last_logs or {})) if in_epoch else {},
+    }
+
+
+def _values(variables: list[Any], value: Callable[[Any], np.ndarray]) -> list[dict[str, Any]]:
+    return [{"path": v.path, "trainable": v.trainable, "value": value(v)} for v in variables]
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _on_host(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_on_host(item) for item in value]
+    return np.asarray(keras.ops.convert_to_numpy(value))[()] if keras.ops.is_tensor(value) else value
+
+
+def _stateful(callbacks: list[Any]) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
+    """Keyed so that adding, dropping or moving one callback does not hand its state to another."""
+    seen: Counter[str] = Counter()
+    for callback in callbacks:
+        for kind, names in keras_link.CALLBACK_STATE.items():
+            if isinstance(callback, getattr(keras.callbacks, kind)):
+                key = f"{kind}({getattr(callback, 'monitor', '')})"
+                seen[key] += 1
+                yield f"{key}#{seen[key]}", callback, names
+
+
+class Restorer:
+    """Checks a checkpoint against the script's model; then puts it back, as often as asked."""
+
+    def __init__(self, path: Path, saved: dict[str, Any], model: Any, scripted: dict[str, Any]) -> None:
+        self._path, self._saved, self._model = path, saved, model
+        self._refuse("optimizer", changes.of_optimizer_kinds(saved["settings"], scripted))
+        optimizers = settings.optimizers(model)
+        if not (model.built and getattr(model.optimizer, "built", True)) or saved["metrics"]:
+            keras_link.build_for_fit(model)
+        self._refuse("model", changes.of_layers(saved["layers"], settings.layer_settings(model)))
+        self._refuse("model", changes.of_variables(saved["variables"], model.variables))
+        self._pairs = list(zip(model.variables, saved["variables"], strict=True))
+        for key, entries in saved["optimizers"].items():
+            if key not in optimizers or not optimizers[key].built:
+                self._refuse("optimizer", f"model.{key} is missing, or has not been built before fit")
+            variables = optimizers[key].variables
+            if len(saved["settings"]["optimizers"][key]["rates"]) != len(
+                scripted["optimizers"][key]["rates"]
+            ):
+                self._refuse("optimizer", "its learning rate went from a number to a schedule, or back")
+            self._refuse("optimizer", changes.of_variables(entries, variables))
+            rates = (side["optimizers"][key]["rates"] for side in (saved["settings"], scripted))
+            rated = zip(settings.rate_variables(optimizers[key]), *rates, strict=True)
+            edited = {id(variable) for variable, old, new in rated if old != new}
+            self._pairs += [
+                pair for pair in zip(variables, entries, strict=True) if id(pair[0]) not in edited
+            ]
+        if edits := changes.edits(saved["settings"], scripted):
+            warnings.warn(
+                f"The script was edited since {path}: {'; '.join(edits)}. The run goes on with the edit.",
+                stacklevel=2,
+            )
+
+    def _refuse(self, what: str, change: str | None) -> None:
+        if change:
+            raise ValueError(
+                f"The {what} has changed since {self._path}: {change}. "
+                "Undo the change, or use another directory to start a new run."
+            )
+
+    def restore(self, callbacks: list[Any]) -> None:
+        for variable, entry in self._pairs:
+            _assign(variable, entry["value"])
+        for key, callback, names in _stateful(callbacks):
+            for name, value in self._saved["callbacks"].get(key, {}).items():
+                if name in names:
+                    setattr(callback, name, copy.deepcopy(value))
+        randomness.restore(self._saved["random"])
+
+    def restore_metrics(self, ranks: Ranks) -> None:
+        variables = self._model.metrics_variables
+        if change := changes.of_variables(self._saved["metrics"], variables):
+            warnings.warn(
+                f"The metrics have changed since {self._path} ({change}), "
+                "so this epoch's logs cover only the steps from here on.",
+                stacklevel=2,
+            )
+            return
+        for variable, entry in zip(variables, self._saved["metrics"], strict=True):
+            _assign(variable, ranks.metric_share(entry["value"]))
+
+
+def _assign(variable: Any, value: np.ndarray) -> None:
+    # Always a copy: JAX may keep numpy's memory and then let a step overwrite it.
+    variable.assign(value.astype(variable.dtype) if value.dtype.kind in "iu" else value.copy())
