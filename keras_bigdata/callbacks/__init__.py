@@ -2,5 +2,7 @@
 
 from keras_bigdata.callbacks.checkpoint import Checkpoint
 from keras_bigdata.callbacks.exact_accumulation import ExactAccumulation
+from keras_bigdata.callbacks.input_monitor import InputMonitor
+from keras_bigdata.callbacks.memory_guard import MemoryGuard
 
-__all__ = ["Checkpoint", "ExactAccumulation"]
+__all__ = ["Checkpoint", "ExactAccumulation", "InputMonitor", "MemoryGuard"]

@@ -1,0 +1,133 @@
+"""Is the accelerator waiting for data?"""
+
+import time
+from array import array
+from dataclasses import astuple, replace
+from typing import Any
+
+import keras
+import numpy as np
+import psutil
+
+from keras_bigdata.loading.course import Meter
+from keras_bigdata.training import keras_link
+
+_TOLERATED_WAIT = 0.2
+
+
+class InputMonitor(keras.callbacks.Callback):
+    """Adds `samples_per_s`, `read_mb_per_s`, `input_wait` and `rss_mb` to each epoch's logs.
+
+    `input_wait` is the share of the training time in which the model had no batch to work on. Above 20%,
+    the monitor prints the cause and the setting to change. List it before the callbacks that write logs.
+
+    >>> model.fit(train, callbacks=[kbd.callbacks.InputMonitor(train), keras.callbacks.CSVLogger("log.csv")])
+    """
+
+    # Otherwise Keras would hold up the next step until this one's loss has come back from the device.
+    async_safe = True
+
+    def __init__(self, sequence: Any) -> None:
+        super().__init__()
+        if not hasattr(sequence, "_course"):
+            raise TypeError(
+                f"InputMonitor needs the sequence, Loader or image flow that fit trains on, not a "
+                f"{type(sequence).__name__}. For to_tf() and to_torch(), give it the loader behind them."
+            )
+        self.sequence = sequence
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        call = keras_link.running_call()
+        if call is not None and call.source is not self.sequence:
+            raise ValueError(
+                f"InputMonitor was given {self.sequence!r}, but fit trains on {call.source!r}. "
+                "Give both the same object."
+            )
+        self._linked = call is not None
+        self._meter = (self.sequence._course() if call is None else call.course).meter
+        self._compiling = True
+        self._advised: set[str] = set()
+        if call is not None:
+            call.after_step.append(self._step_sent)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._sent, self._finished, self._waited = array("d"), array("d"), array("d")
+        self._before = self._after = replace(self._meter)
+        self._began = time.perf_counter()
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        # A bridge may feed validation through the same meter.
+        if hasattr(self, "_before") and self._after is self._before:
+            self._after = replace(self._meter)
+
+    def _step_sent(self) -> None:
+        self._sent.append(time.perf_counter())
+        self._waited.append(self._meter.wait_s)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        # Keras calls this once the step's results exist, which on a device can be long after it was sent.
+        self._finished.append(time.perf_counter())
+        if not self._linked:
+            self._step_sent()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        after = self._meter if self._after is self._before else self._after
+        work = Meter(*(end - start for start, end in zip(astuple(self._before), astuple(after), strict=True)))
+        seconds, idle = self._times()
+        if logs is not None:
+            logs["samples_per_s"] = work.samples / seconds
+            logs["read_mb_per_s"] = work.bytes_read / 1e6 / seconds
+            logs["input_wait"] = idle / seconds
+            logs["rss_mb"] = psutil.Process().memory_info().rss / 1e6
+        if idle / seconds > _TOLERATED_WAIT:
+            self._advise(work, idle / seconds)
+
+    def _times(self) -> tuple[float, float]:
+        """The epoch's training time, and how much of it the model spent waiting for batches."""
+        steps = min(len(self._sent), len(self._finished))
+        if not steps:
+            return time.perf_counter() - self._began, 0.0
+        finished = np.array([self._began, *sorted(self._finished)[:steps]])
+        waits = np.diff([self._before.wait_s, *self._waited[:steps]])
+        # While the device still works on the last step, waiting for the next batch costs nothing.
+        idle = np.clip(np.array(self._sent[:steps]) - finished[:-1], 0, waits)
+        busy = np.maximum(np.diff(finished) - idle, 0)
+        if self._compiling and steps > 1:
+            busy[0] = min(busy[0], busy[1:].mean())
+        self._compiling = False
+        return float(busy.sum() + idle.sum()), float(idle.sum())
+
+    def _advise(self, work: Meter, share: float) -> None:
+        costs = {"reading": work.read_s, "decoding": work.decode_s, "the transform": work.transform_s}
+        cause = max(costs, key=costs.__getitem__)
+        if cause not in self._advised:
+            self._advised.add(cause)
+            # Keras's progress bar has not ended its line yet.
+            start = "\n" if (self.params or {}).get("verbose") == 1 else ""
+            print(
+                f"{start}InputMonitor: the model waited for data {share:.0%} of the time, mostly because of "
+                f"{cause}. {_remedy(cause, self.sequence)}",
+                flush=True,
+            )
+
+
+def _remedy(cause: str, sequence: Any) -> str:
+    workers, cores = sequence.workers or 1, psutil.cpu_count() or 1
+    more = f"workers={max(2 * workers, min(cores, 8))}"
+    arrays = hasattr(sequence, "with_options")
+    if cause == "the transform":
+        if workers == 1:
+            return f"Set {more} to run it in parallel, and use_multiprocessing=True if it is pure Python."
+        if not sequence.use_multiprocessing:
+            return f"Set use_multiprocessing=True if it is pure Python, which holds the GIL, or else {more}."
+        return f"Set {more} if cores are free, or move the work into the model."
+    if cause == "decoding":
+        if not arrays:
+            return f"Set {more} if cores are free, or store the images at the size that the model takes."
+        return f"Raise memory= so that blocks are kept, set {more}, or rewrite the files with keras-bigdata repack."
+    if not arrays:
+        return f"Set {more}, or copy the files to a local disk."
+    return (
+        f'Raise memory= if the data could fit in RAM, set {more} or shuffle="window", or copy the files to '
+        "a local disk."
+    )

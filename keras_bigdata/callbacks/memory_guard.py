@@ -1,0 +1,81 @@
+"""Stopping in good order before the system kills the run."""
+
+import time
+from collections import deque
+from itertools import pairwise
+from typing import Any
+
+import keras
+
+from keras_bigdata.callbacks.checkpoint import Checkpoint
+from keras_bigdata.callbacks.memory_limits import Container, Family, Machine, Usage, containers
+from keras_bigdata.storage.sizes import parse_bytes
+from keras_bigdata.training import keras_link
+
+#: What is left above this share of the limit is for the step in progress and the checkpoint.
+_FULL = 0.95
+_READINGS_AHEAD = 3
+_LEAST_INTERVAL_S = 0.005
+
+
+class MemoryGuard(keras.callbacks.Callback):
+    """Raises `MemoryError` before memory runs out, after a `Checkpoint` of the same fit has saved.
+
+    `limit` (bytes, or text such as "12GB") is for this process and its workers. Without it, the guard
+    watches the container's limit and the machine's RAM. The page cache never counts.
+
+    >>> model.fit(train, callbacks=[kbd.callbacks.MemoryGuard(), kbd.callbacks.Checkpoint("run/", train)])
+    """
+
+    def __init__(self, limit: float | str | None = None) -> None:
+        super().__init__()
+        if isinstance(limit, float) and limit <= 1:
+            raise ValueError(f"limit={limit!r} is not a size. Give bytes, or text such as '12GB'.")
+        self._gauges: list[Family | Container | Machine] = (
+            [*containers(), Machine()] if limit is None else [Family(parse_bytes(limit, "limit"))]
+        )
+        #: The lowest limit that is watched, in bytes.
+        self.limit = min(gauge.usage().limit for gauge in self._gauges)
+        self._reset()
+
+    def _reset(self) -> None:
+        self._recent: list[deque[int]] = [deque(maxlen=3) for _ in self._gauges]
+        self._due = 0.0
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._reset()
+
+    # Unlike the hooks at a batch's end, these run on fit's thread and do not wait for the device.
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._check()
+
+    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._check()
+
+    def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._check()
+
+    def _check(self) -> None:
+        if time.monotonic() < self._due:
+            return
+        for gauge, recent in zip(self._gauges, self._recent, strict=True):
+            usage = gauge.usage()
+            recent.append(usage.used)
+            # Only growth that repeats is a trend: compiling, say, takes its memory once.
+            growth = min(after - before for before, after in pairwise(recent)) if len(recent) == 3 else 0
+            most = _FULL * usage.limit - _READINGS_AHEAD * max(growth, 0)
+            if usage.used >= most and (usage := gauge.usage(exact=True)).used >= most:
+                self._stop(usage)
+                return
+        self._due = time.monotonic() + _LEAST_INTERVAL_S
+
+    def _stop(self, usage: Usage) -> None:
+        checkpoints = [other for other in keras_link.siblings() if isinstance(other, Checkpoint)]
+        error = MemoryError(
+            f"MemoryGuard stopped the run: {usage}. "
+            + ("The checkpoint is saved; run again to go on. " if checkpoints else "")
+            + "Lower the sequence's memory=, workers= or batch_size=, or allow the job more memory."
+        )
+        if not checkpoints:
+            raise error
+        checkpoints[0]._stop_with(error)
