@@ -9,7 +9,7 @@ import weakref
 import zlib
 from collections import deque
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import deflate
 import numpy as np
@@ -37,7 +37,7 @@ class _Cursor:
 class _Checkpoints:
     """One stream's saved cursors, by their number on its grid. Only every `step`-th is kept."""
 
-    _all: "weakref.WeakSet[_Checkpoints]" = weakref.WeakSet()
+    _all: ClassVar["weakref.WeakSet[_Checkpoints]"] = weakref.WeakSet()
     _lock = forks.Lock()
     _count = 0
 
@@ -85,7 +85,7 @@ class Decoded:
     def __init__(self, source: "Source", offset: int, length: int, size: int, label: str) -> None:
         self.source = source
         self.file: File = file_of(source)
-        self.path = source.path
+        self.path: str = source.path
         self.offset = offset
         self.length = length
         self.size = size

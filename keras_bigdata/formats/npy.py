@@ -114,6 +114,7 @@ def read_header(source: Source, start: int, end: int, label: str) -> Header:
 
 @lru_cache(maxsize=16)
 def _parse(text: str) -> tuple[tuple[int, ...], np.dtype, bool]:
+    descr: Any
     if usual := _USUAL.fullmatch(text):
         descr, fortran = usual[1], usual[2] == "True"
         shape = tuple(int(size) for size in usual[3].rstrip(", ").split(",")) if usual[3] else ()

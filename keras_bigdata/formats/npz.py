@@ -83,6 +83,10 @@ class Members(Mapping[str, Entry]):
             return Refused(self.file.path, key, problem)
         return inside[key]
 
+    def leaves(self) -> list[str]:
+        """Every key, those inside pickled dicts too. This reads each member's header."""
+        return [leaf for key in self for leaf in (self[key].problem and self._opened.get(key)) or [key]]
+
     def verify(self, key: str) -> None:
         """Compare a stored member with its checksum. Reading a deflated one to its end does the same."""
         info = self._members[key]

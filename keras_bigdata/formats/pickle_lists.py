@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_bigdata.formats.decoded import Source, file_of
 from keras_bigdata.formats.entry import Entry
-from keras_bigdata.formats.pickle_reader import MAX_VALUE_BYTES
+from keras_bigdata.formats.pickle_tape import MAX_VALUE_BYTES
 from keras_bigdata.formats.pickle_values import Array, Dict, Items, OldText, Set, Span, Tuple, as_text
 from keras_bigdata.formats.piece import Piece
 from keras_bigdata.formats.strided import MAX_AXES, InMemory
@@ -21,6 +21,8 @@ _NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64)
 def list_entry(source: Source, key: str, value: Any) -> Entry:
     """`value` as `np.array` would make it. Rows of different lengths give objects, for `pad_to`."""
     label = f"{key!r} in {source.path}" if key else source.path
+    if value is None:
+        return InMemory(source.path, key, np.array(None))
     try:
         return _entry(source, key, value)
     except DataError:
@@ -41,7 +43,7 @@ def _entry(source: Source, key: str, value: Any) -> Entry:
     while level and (kinds := set(map(type, level))) <= {Items, Tuple}:
         lengths = set(map(len, level))
         # Lists can be shared, so a small file could stand for any number of values.
-        _afford(8 * sum(map(len, level)))
+        _afford((32 if shape else 8) * sum(map(len, level)))
         if len(shape) == MAX_AXES:
             raise ValueError(f"it holds itself, or is nested more than {MAX_AXES} levels deep")
         if len(shape) == 1 and (of_objects or len(lengths) > 1):
@@ -65,7 +67,7 @@ def _ragged(rows: list[Items]) -> np.ndarray:
     inner: tuple[int, ...] = ()
     if flat and set(map(type, flat)) <= {Items, Tuple} and len(set(map(len, flat))) == 1:
         inner = (len(flat[0]),)
-        _afford(8 * len(flat) * inner[0])
+        _afford(32 * len(flat) * inner[0])
         flat = list(chain.from_iterable(flat))
     ends = np.cumsum([len(row) for row in rows])
     ragged = np.empty(len(rows), object)

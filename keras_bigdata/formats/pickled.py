@@ -18,6 +18,8 @@ MAX_KEYS = 1_000_000
 _MAX_PARTS = 16
 _MAX_KEY_CHARACTERS = 64 << 20
 _MAX_GATHERED = 20_000_000
+# Keys that a pickle only repeats count many times, so that a bomb of them is refused early.
+_REPEAT_COST = 10
 _START = re.compile(
     rb"\x80[\x02-\x05]|\([ld]p[01]\r?\n|\(*[]}]q[\x00\x01]|\(*c(numpy|copy_reg\n|collections\n)"
 )
@@ -46,6 +48,7 @@ class _Contents(Mapping[str, Entry]):
         self._label = label
         self._leaves: dict[str, Any] = {}
         self._visited = self._characters = self._gathered = 0
+        self._walked: dict[int, Any] = {}
         self._add(key, value, 0)
 
     def _add(self, key: str, value: Any, depth: int) -> None:
@@ -57,6 +60,9 @@ class _Contents(Mapping[str, Entry]):
         if isinstance(value, Array) and isinstance(value.data, Items) and not value.shape:
             self._add(key, value.data[0], depth + 1)
         elif (parts := self._parts(value)) is not None:
+            if id(value) in self._walked:
+                self._visited += _REPEAT_COST * len(parts)
+            self._walked[id(value)] = value
             for name, part in parts.items():
                 self._add(f"{key}/{name}" if key else name, part, depth + 1)
         elif key in self._leaves:
@@ -78,9 +84,9 @@ class _Contents(Mapping[str, Entry]):
             value = value.data
         if not isinstance(value, Items) or isinstance(value, Set) or not value:
             return None
-        if len(value) <= _MAX_PARTS and all(isinstance(item, Items | Dict | Array) for item in value):
-            if isinstance(value, Tuple) or len({_sort(item) for item in value}) > 1:
-                return {str(number): item for number, item in enumerate(value)}
+        few = len(value) <= _MAX_PARTS and all(isinstance(item, Items | Dict | Array) for item in value)
+        if few and (isinstance(value, Tuple) or len({_sort(item) for item in value}) > 1):
+            return {str(number): item for number, item in enumerate(value)}
         # Records, such as [{"x": ..., "y": ...}, ...] or [(x, y), ...], give a key for each column.
         first = value[0]
         mixed = isinstance(first, Tuple) and len({_sort(item) for item in first[:_MAX_PARTS]}) > 1

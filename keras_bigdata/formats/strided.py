@@ -59,9 +59,9 @@ class Stored(Entry):
             if not field:
                 return Extent(self.source, rows, self.dtype, self.offset)
             # Small records are cheaper to read whole than field by field.
-            if math.prod(shape) == shape[axis] and self.dtype.itemsize >= 256:
-                if (start := _field_offset(self.dtype, field)) is not None:
-                    return Extent(self.source, rows, element.base, self.offset + start, self.dtype.itemsize)
+            start = _field_offset(self.dtype, field)
+            if start is not None and math.prod(shape) == shape[axis] and self.dtype.itemsize >= 256:
+                return Extent(self.source, rows, element.base, self.offset + start, self.dtype.itemsize)
         stored = [shape[each] for each in order]
         return Strided(self, rows, element.base, stored, [order.index(each) for each in wanted], field)
 

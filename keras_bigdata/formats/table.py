@@ -19,6 +19,7 @@ SUFFIXES = (".csv", ".tsv")
 FILE_COLUMNS = ("file", "filename", "file_name", "filepath", "file_path", "path")
 MAX_TABLE_BYTES = 256 << 20
 
+_TOTALS = ("total", "totals", "grand_total")
 _USUAL_NAMES = (*FILE_COLUMNS, "split", "class", "label", "labels", "target")
 
 
@@ -41,9 +42,12 @@ class Table:
         for number, cells in enumerate(self._rows):
             if any(cells[len(self._header) :]):
                 raise DataError(
-                    f"{self.where(number)} has {len(cells)} cells, but the header on line {self._header_line} "
-                    f"names {width}. Put quotes round a value that has {separator!r} in it, or name the column."
+                    f"{self.where(number)} has {len(cells)} cells, but the header on line "
+                    f"{self._header_line} names {width}. Put quotes round a value that has {separator!r} in "
+                    "it, or name the column."
                 )
+        if len(self) > 1 and _is_total(self._rows[-1]) and not _is_total(self._rows[-2]):
+            raise DataError(f"{self.where(-1)} is a row of totals, not a sample. Remove it.")
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -123,9 +127,11 @@ class Table:
         marks = {cell: numbers.marks_of(cell) for cell in dict.fromkeys(cells)}
         words = [cell for cell, found in marks.items() if not found]
         if words:
-            if len(words) < len(marks) and all(map(numbers.is_missing, words)):
+            # Whole numbers can stand beside words as class names. Measurements cannot.
+            measured = sum(len(marks[cell]) > 0 and not cell.isdigit() for cell in cells) * 2 > len(cells)
+            if len(words) < len(marks) and (measured or all(map(numbers.is_missing, words))):
                 raise DataError(
-                    f"{self.where(cells.index(words[0]))}: {name} is {words[0]!r} among numbers. Fill it in, "
+                    f"{self.where(cells.index(words[0]))}: {name} is {words[0]!r} among numbers. Correct it, "
                     "remove the row, or write nan."
                 )
             return None
@@ -172,7 +178,12 @@ class Table:
 
 
 def _is_comment(cells: list[str], columns: int) -> bool:
-    return columns > 1 and cells[0].startswith("#") and not any(cells[1:])
+    return cells[0].startswith(("#", "```") if columns > 1 else "```") and not any(cells[1:])
+
+
+def _is_total(cells: list[str]) -> bool:
+    first, *rest = filter(None, cells)
+    return fold(first).rstrip(":") in _TOTALS and bool(rest) and all(map(numbers.marks_of, rest))
 
 
 def read_table(path: str | os.PathLike[str]) -> Table:

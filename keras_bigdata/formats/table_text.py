@@ -126,17 +126,30 @@ def find_header(rows: list[Row], expected: Collection[str], path: str) -> int:
         place = next(at for at, cell in enumerate(cells) if fold(cell) in expected)
         return any(other[place : place + 1] == [cells[place]] and other != cells for other in sample)
 
+    def may_follow_title(number: int) -> bool:
+        full = sum(_width(cells) >= usual for cells in sample[:number])
+        return full <= 1 or rows[number][0] > rows[number - 1][0] + 1
+
     # A title is narrower than the table, or lacks the names that a row below it has.
+    named = {
+        number: (_width(cells) >= usual, count)
+        for number, cells in enumerate(sample[:HEADER_ROWS])
+        if (count := sum(fold(cell) in expected for cell in cells))
+        and (_width(cells) > 1 or usual == 1)
+        and not is_value(number)
+        and may_follow_title(number)
+    }
+    if named:
+        return max(named, key=named.__getitem__)
     for number, cells in enumerate(sample[:HEADER_ROWS]):
-        if _names(cells, expected) and not is_value(number) and (_width(cells) > 1 or usual == 1):
-            full = [row for row in sample[:number] if _width(row) >= usual]
-            if len(full) <= 1 or rows[number][0] > rows[number - 1][0] + 1:
-                return number
-    for number, cells in enumerate(sample[:HEADER_ROWS]):
-        if _width(cells) >= usual and not (usual == 1 and cells[0].startswith("#") and len(rows) > 1):
-            if all(_VALUE.fullmatch(cell) for cell in cells if cell) and cells[0]:
-                break
-            return number
+        if _width(cells) < usual or (usual == 1 and cells[0].startswith("#") and len(rows) > 1):
+            continue
+        values = [_VALUE.fullmatch(cell) for cell in cells if cell]
+        if any(values) and number and _width(sample[number - 1]) > 1:
+            return number - 1
+        if all(values) and cells[0]:
+            break
+        return number
     raise DataError(
         f"{path} has no row of column names: line {rows[number][0]} starts with {cells[0][:40]!r}. "
         "Add a first line that names the columns, such as file,class."
@@ -146,7 +159,3 @@ def find_header(rows: list[Row], expected: Collection[str], path: str) -> int:
 def _width(cells: list[str]) -> int:
     """The number of cells, without the empty ones at the end that spreadsheets pad with."""
     return max(at for at, cell in enumerate(cells) if cell) + 1
-
-
-def _names(cells: list[str], expected: Collection[str]) -> bool:
-    return any(fold(cell) in expected for cell in cells)

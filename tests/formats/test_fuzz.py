@@ -1,0 +1,72 @@
+"""Damaged files give DataError and nothing else. Set KBD_FUZZ_ROUNDS for a longer run."""
+
+import io
+import math
+import os
+import pickle
+import random
+
+import numpy as np
+import pytest
+
+from keras_bigdata import DataError
+from keras_bigdata.formats import table
+from tests.formats.numpy_helpers import RECORD, entries_of, rows_of, sample
+
+ROUNDS = int(os.environ.get("KBD_FUZZ_ROUNDS", "400"))
+ARRAY = sample((6, 25), ">i2")
+VALUE = {
+    "x": np.asfortranarray(ARRAY),
+    "t": sample(2, RECORD),
+    "y": [1, 300, -4, 2.5, np.float32(1)],
+    "more": (["a", np.str_("é")], np.array([[1], [2, 3]], object), sample(2, "M8[s]"), [ARRAY[0], ARRAY[1]]),
+}
+
+
+def saved(save, *arrays):
+    out = io.BytesIO()
+    save(out, *arrays)
+    return out.getvalue()
+
+
+SEEDS = {
+    "plain.npy": saved(np.save, ARRAY),
+    "records.npy": saved(np.save, sample(2, RECORD)),
+    "dict.npy": saved(np.save, VALUE),
+    "stored.npz": saved(np.savez, ARRAY[:2], np.arange(3)),
+    "deflated.npz": saved(np.savez_compressed, ARRAY, {"y": [1]}),
+    **{f"{protocol}.pkl": pickle.dumps(VALUE, protocol) for protocol in (0, 2, 5)},
+    "labels.csv": 'Title;;\r\n\r\nFile;class;weight\r\n"a;b.npy";1;0,5\r\nç.npy;2;1.234,5\r\n'.encode(),
+}
+TELLING = [b"\xff" * 4, b"\0" * 4, b"\xff\xff\xff\x7f", b"9" * 20, b"-", b'"', b"\n", b",", b"#"]
+TELLING += [bytes([code]) for code in b"()]}tRbaesu.N2\x85\x86\x88\x94"] + [b"h\x03", b"h\x09", b"K\x00"]
+
+
+def damage(data, rng):
+    data = bytearray(data)
+    for _ in range(rng.choice([1, 1, 1, 2, 4])):
+        at, other, size = rng.randrange(len(data) + 1), rng.randrange(len(data) + 1), rng.randint(1, 12)
+        new = rng.choice([rng.randbytes(1), rng.choice(TELLING), data[other : other + size], b""])
+        data[at : at + rng.choice([len(new), len(new), 0, 1, size])] = new
+    return data[: rng.randrange(len(data) + 1)] if rng.random() < 0.05 else data
+
+
+def read_everything(path):
+    entries = table.entries(path) if path.suffix == ".csv" else entries_of(path)
+    for entry in entries.values():
+        piece = entry.piece(0 if entry.shape else None)
+        assert math.prod(piece.shape) * piece.dtype.itemsize < 1 << 24
+        rows_of(piece)
+
+
+@pytest.mark.parametrize("name", SEEDS)
+def test_only_data_error_comes_out(tmp_path, name):
+    path, rng, refused = tmp_path / name, random.Random(name), 0
+    for _ in range(ROUNDS):
+        path.write_bytes(damage(SEEDS[name], rng))
+        try:
+            read_everything(path)
+        except DataError as error:
+            assert name in str(error)
+            refused += 1
+    assert 0 < refused < ROUNDS
