@@ -8,6 +8,7 @@ from tests.training.accumulation.helpers import (
     BIG,
     MICRO,
     accumulating,
+    big_batch,
     data,
     dense,
     distance,
@@ -28,7 +29,7 @@ def test_the_window_closes_before_validation_and_before_callbacks_that_stand_ear
         record = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.append(weights(model)))
         callbacks = [keras.callbacks.SwapEMAWeights(), record, *last]
         validation = {"validation_data": data(4), "validation_freq": 2}
-        train(optimizer, batch_size, model=model, xy=data(41), callbacks=callbacks, **validation)
+        train(optimizer, batch_size, model=model, xy=data(45), callbacks=callbacks, **validation)
         return np.concatenate([*seen, model.history.history["val_loss"]])
 
     ema = {"use_ema": True, "ema_momentum": 0.5}
@@ -37,13 +38,13 @@ def test_the_window_closes_before_validation_and_before_callbacks_that_stand_ear
 
 
 def test_counting_starts_on_a_model_that_was_already_traced_and_is_traced_once():
-    ours, big = train(accumulating(), MICRO), train(sgd(), BIG)
+    ours = train(accumulating(sgd(learning_rate=0.0)), MICRO, epochs=1)
+    ours.optimizer.learning_rate = 0.1
     functions = []
     for _ in range(2):
         ours.fit(*data(45), batch_size=MICRO, shuffle=False, verbose=0, callbacks=[ExactAccumulation()])
-        big.fit(*data(45), batch_size=BIG, shuffle=False, verbose=0)
         functions.append(ours.train_function)
-    assert distance(ours, big) < 1e-5
+    assert distance(ours, big_batch(45)) < 1e-5
     assert functions[0] is functions[1]
 
     ours.train_on_batch(*data(4))
@@ -58,12 +59,10 @@ def test_a_custom_train_step_with_an_optimizer_of_its_own():
             hand_step(self, self.parts["main"], *batch)
             return {}
 
-    def run(optimizer, batch_size, **options):
-        model = network(Custom)
-        model.parts = {"main": optimizer}
-        return train(None, batch_size, model=model, xy=data(41), compile={"loss": None}, **options)
-
-    assert distance(run(accumulating(), MICRO, callbacks=[ExactAccumulation()]), run(sgd(), BIG)) < 1e-5
+    model = network(Custom)
+    model.parts = {"main": accumulating()}
+    train(None, MICRO, model=model, xy=data(45), compile={"loss": None}, callbacks=[ExactAccumulation()])
+    assert distance(model, big_batch(45)) < 1e-5
 
 
 @pytest.mark.skipif(BACKEND != "jax", reason="the stateless form of a train step")
@@ -78,8 +77,8 @@ def test_a_custom_stateless_train_step():
             trainable, own = self.optimizer.stateless_apply(own, gradients, trainable)
             return {}, (trainable, fixed, own, metrics)
 
-    ours = train(accumulating(), MICRO, model=network(Custom), xy=data(41), callbacks=[ExactAccumulation()])
-    assert distance(ours, train(sgd(), BIG, xy=data(41))) < 1e-5
+    ours = train(accumulating(), MICRO, model=network(Custom), xy=data(45), callbacks=[ExactAccumulation()])
+    assert distance(ours, big_batch(45)) < 1e-5
 
 
 def begin_training(callback, model, optimizer, loss="mse"):

@@ -18,6 +18,13 @@ class BackendWindow(Window):
         self._strategy = tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
         self._traced_closes: dict[tuple[tuple[int, bool], ...], Any] = {}
 
+    def build(self, owner: Any, variables: list[Any]) -> None:
+        super().build(owner, variables)
+        # tf.train.Checkpoint follows attributes, and would not find a loss scaler behind this plain object.
+        link = tf.Module()
+        link.updater = self.updater
+        owner._checkpoint_link = link
+
     @staticmethod
     def sample_counter() -> Callable[[Any], tuple[Any, Any]]:
         def count(array: Any) -> tuple[Any, Any]:
@@ -34,10 +41,14 @@ class BackendWindow(Window):
     def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
         return tf.autograph.experimental.do_not_convert(function)
 
+    @staticmethod
+    def read(counter: Any) -> Any:
+        return counter.numpy().tolist()
+
     def flush(self) -> None:
         if self._strategy is None or not tf.executing_eagerly() or _in_replica():
             super().flush()
-        elif self.count.numpy():
+        elif self.read(self.count):
             reached = self._reached_now()
             key = tuple(reached.items())
             if key not in self._traced_closes:

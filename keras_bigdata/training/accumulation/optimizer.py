@@ -69,7 +69,7 @@ class GradientAccumulation(LossScaleOptimizer):
     @property
     def pending(self) -> int:
         """Micro-batches in the open window. Reading it waits for the device."""
-        return int(ops.convert_to_numpy(self._window.count)) if self._accumulates else 0
+        return self._window.read(self._window.count) if self._accumulates else 0
 
     @property
     def loss_scale(self) -> bool:
@@ -81,19 +81,15 @@ class GradientAccumulation(LossScaleOptimizer):
         """The variable that holds the loss scale, once built and if `loss_scale` is on."""
         return self._window.updater.dynamic_scale
 
-    @property
-    def loss_scale_factor(self) -> None:
-        return None
-
-    @loss_scale_factor.setter
-    def loss_scale_factor(self, value: Any) -> None:
+    def __setattr__(self, name: str, value: Any) -> None:
         # A LossScaleOptimizer sets this on whatever it wraps.
-        if hasattr(self, "_window"):
+        if name == "loss_scale_factor" and hasattr(self, "_window"):
             raise ValueError(
                 "GradientAccumulation must be the outermost optimizer, and does the loss scaling itself. "
                 "Use GradientAccumulation(LossScaleOptimizer(optimizer), steps), or set "
                 "loss_scale_factor on the inner optimizer."
             )
+        super().__setattr__(name, value)
 
     @property
     def variables(self) -> list[Any]:
@@ -118,7 +114,6 @@ class GradientAccumulation(LossScaleOptimizer):
         factor = self._loss_factor()
         return loss if factor is None else loss * ops.cast(factor, loss.dtype)
 
-    @_untraced
     def _loss_factor(self) -> Any:
         batch = running_batch()
         if batch is None or self.steps == 1:

@@ -68,6 +68,11 @@ class Window:
         """The function, hidden from compilers that rewrite Python code."""
         return function
 
+    @staticmethod
+    def read(counter: Any) -> Any:
+        """A counter's value as Python numbers."""
+        return counter.value.tolist()
+
     def add(self, gradients: Gradients, samples: Any, gain: int) -> None:
         """Add `gain` times one micro-batch's gradients, and close the window if that fills it."""
         if self.steps == 1:
@@ -110,7 +115,7 @@ class Window:
 
     def _reached_now(self) -> dict[int, bool]:
         """Which variables got a gradient anywhere in the window. Traced code cannot ask."""
-        reached = ops.convert_to_numpy(self.reached)
+        reached = self.read(self.reached)
         skipped = {i for i, has_gradient in self._has_gradient.items() if not has_gradient}
         return {i: bool(flag) for i, flag in enumerate(reached) if flag or i in skipped}
 

@@ -1,5 +1,7 @@
 """Tiny models and data. The oracle is always a bare Keras optimizer on the true big batch."""
 
+from functools import cache
+
 import keras
 import numpy as np
 
@@ -47,6 +49,12 @@ def train(optimizer, batch_size, *, model=None, xy=None, compile=None, **options
         *(xy or data()), batch_size=batch_size, **{"epochs": 2, "shuffle": False, "verbose": 0, **options}
     )
     return model
+
+
+@cache
+def big_batch(rows):
+    """The usual oracle, shared because each `fit` compiles."""
+    return train(sgd(), BIG, xy=data(rows))
 
 
 def weights(model):

@@ -1,4 +1,4 @@
-"""`fit` with accumulation against `fit` on the true big batch. Plain micro-batches show that each can fail."""
+"""Accumulation against `fit` on the true big batch. Plain micro-batches show that a test can fail."""
 
 import keras
 import numpy as np
@@ -12,6 +12,7 @@ from tests.training.accumulation.helpers import (
     BIG,
     MICRO,
     accumulating,
+    big_batch,
     data,
     dense,
     distance,
@@ -62,7 +63,7 @@ def test_equals_the_big_batch(case):
 
 @pytest.mark.parametrize("rows", [45, 40], ids=["short last micro-batch", "epoch not a multiple of steps"])
 def test_ragged_epochs_are_exact_with_the_callback_only(rows):
-    big = train(sgd(), BIG, xy=data(rows))
+    big = big_batch(rows)
     assert distance(train(accumulating(), MICRO, xy=data(rows), callbacks=[ExactAccumulation()]), big) < 1e-5
     assert distance(train(accumulating(), MICRO, xy=data(rows)), big) > 1e-2
 
@@ -82,11 +83,10 @@ def test_compiled_with_several_steps_per_execution(monkeypatch):
         # The same tracing as the default, without a minute of C++ compiles.
         compile = torch.compile
         monkeypatch.setattr(torch, "compile", lambda function: compile(function, backend="eager"))
-    # Keras stacks the batches of one execution on JAX, so the short one runs alone.
-    options = {"xy": data(39), "callbacks": [ExactAccumulation()]}
+    options = {"xy": data(45), "callbacks": [ExactAccumulation()]}
     ours = train(accumulating(), MICRO, compile={"jit_compile": True, "steps_per_execution": 3}, **options)
     assert ours.jit_compile
-    assert distance(ours, train(sgd(), BIG, xy=data(39))) < 1e-5
+    assert distance(ours, big_batch(45)) < 1e-5
 
 
 def test_sparse_gradients_and_frozen_layers():

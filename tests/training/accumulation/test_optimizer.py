@@ -24,7 +24,12 @@ from tests.training.accumulation.helpers import (
 
 pytestmark = [pytest.mark.keras, pytest.mark.fit]
 
-NAMES = ["Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "AdamW", "Ftrl", "Lamb", "Lion", "Muon", "Nadam", "RMSprop", "SGD"]
+KINDS = [
+    kind
+    for kind in vars(optimizers).values()
+    if isinstance(kind, type) and issubclass(kind, optimizers.Optimizer)
+    if kind.__name__ not in ("Optimizer", "LossScaleOptimizer", "MultiOptimizer")
+]
 
 
 def variable(value, dtype="float32"):
@@ -83,11 +88,11 @@ def test_a_compiled_loop_by_hand():
     assert x.numpy().tolist() == [-4, -2.5]
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_wraps_every_optimizer_by_name(name):
+@pytest.mark.parametrize("kind", KINDS)
+def test_wraps_every_optimizer(kind):
     gradients = np.random.RandomState(0).normal(size=(2, 3, 2, 2))
     ours, big = variable([[1, 2], [3, 4]]), variable([[1, 2], [3, 4]])
-    wrapper, bare = GradientAccumulation(name.lower(), 3), getattr(optimizers, name)()
+    wrapper, bare = GradientAccumulation(kind(), 3), kind()
     for window in gradients:
         bare.apply([tensor(window.mean(0))], [big])
         for gradient in window:
@@ -122,14 +127,14 @@ def test_float8_scales_keep_their_maximum():
 
 
 def test_settings_reach_the_inner_optimizer():
-    inner, x = optimizers.SGD(1.0, weight_decay=0.5), variable([1])
+    inner, x, decayed = optimizers.SGD(1.0, weight_decay=0.5), variable([1]), variable([1])
     optimizer = GradientAccumulation(inner, np.int64(2))
     optimizer.exclude_from_weight_decay([x])
     optimizer.learning_rate = 0.25
     for _ in range(2):
-        optimizer.apply([tensor([2])], [x])
+        optimizer.apply([tensor([2])] * 2, [x, decayed])
     assert optimizer.inner_optimizer is inner
-    assert x.numpy().item() == 0.5
+    assert (x.numpy().item(), decayed.numpy().item()) == (0.5, 0.375)
 
 
 @pytest.mark.parametrize("loss_scale", [False, True])
