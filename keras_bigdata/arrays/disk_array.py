@@ -80,6 +80,11 @@ class DiskArray:
         return math.prod(self._shape[1:]) * self._dtype.itemsize
 
     @cached_property
+    def _cached_row_bytes(self) -> int:
+        """What each row adds to a cache."""
+        return self._row_bytes
+
+    @cached_property
     def _block_bytes(self) -> int:
         """The decoded size of the largest block; 0 where every row can be read cheaply."""
         rows = (min(piece.block_rows, len(piece)) for piece in self._pieces if piece.block_rows > 1)

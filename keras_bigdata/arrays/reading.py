@@ -101,3 +101,14 @@ class Reader:
             if end > row:
                 self.pieces[number].read_into(row - first, end - first, out[row - start : end - start])
             row, number = end, number + 1
+
+    def read_ranges(self, starts: np.ndarray, stops: np.ndarray, out: np.ndarray) -> None:
+        """Fill `out` with several ranges of rows, back to back, past any cache."""
+        sizes = stops - starts
+        slots = np.cumsum(sizes) - sizes
+        # One call has the disk work on all of them at once, but takes a number for each row.
+        if len(starts) > 1 and self._table is not None and out.nbytes >= 128 * len(out):
+            self.take(np.repeat(starts - slots, sizes) + np.arange(len(out)), out, BlockCache(0))
+            return
+        for start, size, slot in zip(starts.tolist(), sizes.tolist(), slots.tolist(), strict=True):
+            self.read(start, start + size, out[slot : slot + size])

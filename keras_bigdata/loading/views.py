@@ -17,7 +17,7 @@ from keras_bigdata.order.balance import Balance
 from keras_bigdata.order.shares import apportion, exact_shares
 from keras_bigdata.order.tables import Rows, ascending, count_codes, select
 
-_MEASURING = {
+MEASURING = {
     "shuffle": False,
     "augment": None,
     "drop_remainder": False,
@@ -161,7 +161,7 @@ class Views:
         return Division(self._data.lead, list(self._data.arrays.values()), self._rows)
 
     def _part(self, rows: Rows, training: bool) -> Self:
-        return self._view(rows=rows, **({} if training else _MEASURING))
+        return self._view(rows=rows, **({} if training else MEASURING))
 
 
 def _is_whole(value: object) -> bool:

@@ -13,7 +13,7 @@ _ENTRY_BYTES = 400  # the key, the array's header and the link in the list
 
 
 class BlockCache:
-    """Keeps the most recently used arrays within `capacity` bytes. Threads that want one block share one load."""
+    """Keeps the most recently used arrays within `capacity` bytes. Each is loaded by one thread."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity

@@ -3,7 +3,9 @@
 import errno
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 from keras_bigdata.storage.errors import DataError
@@ -28,6 +30,19 @@ _REMEDIES = {
 
 class ReadFault(DataError):
     """The system could not deliver a file's bytes, which says nothing of what is in them."""
+
+
+_pausing = ContextVar("pausing", default=True)
+
+
+@contextmanager
+def without_pauses() -> Iterator[None]:
+    """Retry at once on this thread: for finding the row behind a fault that has been waited out already."""
+    token = _pausing.set(False)
+    try:
+        yield
+    finally:
+        _pausing.reset(token)
 
 
 def _code(error: OSError) -> int | None:
@@ -57,4 +72,5 @@ def retrying(path: str, action: Callable[[], T], reset: Callable[[], object] | N
                     f"{path} cannot be read: {cause}, {len(PAUSES_S) + 1} times in {sum(PAUSES_S):.0f} s. "
                     "Check the drive or its connection; a loader then goes on from the same batch."
                 ) from error
-        time.sleep(pause)
+        if _pausing.get():
+            time.sleep(pause)

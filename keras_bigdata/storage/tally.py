@@ -6,6 +6,8 @@ import threading
 class Tally(threading.local):
     bytes_read = 0
     read_s = 0.0
+    #: Time spent waiting for another thread's read.
+    idle_s = 0.0
 
 
 _tally = Tally()

@@ -1,0 +1,162 @@
+"""From rows to finished batches: reading, labels, padding, and the user's functions."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from keras_bigdata.arrays.disk_array import DiskArray
+from keras_bigdata.loading.ahead import again_if_killed
+from keras_bigdata.loading.course import Meter
+from keras_bigdata.loading.functions import Batch, Functions
+from keras_bigdata.loading.labels import Labels
+from keras_bigdata.loading.nests import map_nest
+from keras_bigdata.loading.options import Options
+from keras_bigdata.loading.padding import pad
+from keras_bigdata.loading.processes import Processes
+from keras_bigdata.loading.slabs import where
+from keras_bigdata.loading.store import Holdings, Store
+from keras_bigdata.loading.threads import Threads, cores
+from keras_bigdata.order.orders import Order
+from keras_bigdata.order.permutation import derive
+from keras_bigdata.storage.errors import DataError
+from keras_bigdata.storage.forks import Lock
+from keras_bigdata.storage.retries import without_pauses
+from keras_bigdata.storage.tally import tally
+
+_MOST_READERS = 8
+
+
+class Maker:
+    """Makes the batches of one order. It has no position, so any thread may use it."""
+
+    def __init__(
+        self, store: Store, order: Order, options: Options, labels: Labels | None, meter: Meter
+    ) -> None:
+        self.store, self.order, self.options, self.meter = store, order, options, meter
+        self.schedule = order.schedule
+        self._labels = labels
+        self._flat = all(isinstance(part, str) for part in store.nest)
+        workers = options.workers
+        self.readers = Threads(0 if workers == 0 else max(min(cores(), _MOST_READERS), workers or 2))
+        self.callers = Threads(1 if workers is None else workers)
+        self.functions = None
+        if options.augment is not None or options.transform is not None:
+            self.functions = Functions(options.augment, options.transform)
+        self._processes: Processes | None = None
+        self._lock = Lock()
+        self._turn = Lock() if self.callers.count <= 1 else nullcontext()
+
+    def processes(self) -> Processes | None:
+        if self.functions is None or not (self.options.use_multiprocessing and self.callers.count):
+            return None
+        with self._lock:
+            self._processes = self._processes or Processes(self.functions, self.callers.count)
+            return self._processes
+
+    def close(self, *, wait: bool = True) -> None:
+        """End all threads and processes. They start again if more batches are asked for."""
+        self.callers.close(wait=False)
+        processes, self._processes = self._processes, None
+        if processes is not None:
+            processes.close()
+        self.readers.close(wait=wait)
+        self.callers.close(wait=wait)
+
+    def rows(self, pass_number: int, offset: int) -> np.ndarray:
+        """The rows of the batch at `offset`."""
+        return self.order.rows(pass_number, offset, min(offset + self.schedule.step, self.schedule.rows))
+
+    @contextmanager
+    def metered(self) -> Iterator[None]:
+        """Count the work inside as reading or, for the time that is not spent on the disk, as decoding."""
+        totals, began = tally(), time.perf_counter()
+        size, read_s, idle_s = totals.bytes_read, totals.read_s, totals.idle_s
+        yield
+        read_s, busy_s = totals.read_s - read_s, time.perf_counter() - began - (totals.idle_s - idle_s)
+        with self._lock:
+            self.meter.bytes_read += totals.bytes_read - size
+            self.meter.read_s += read_s
+            self.meter.decode_s += max(busy_s - read_s, 0)
+
+    def read(
+        self, rows: np.ndarray, parts: Sequence[tuple[int, Holdings]] = (), processes: Processes | None = None
+    ) -> list[Batch]:
+        """`rows` as batches, before the user's functions. `parts` gives each window and its number of rows."""
+        store, size, values = self.store, self.schedule.batch_size, {}
+        empty = store.batches.empty if processes is None else processes.empty
+        with self.metered():
+            resident = store.resident()
+            for name, array in store.arrays.items():
+                out, done = empty((len(rows), *array.shape[1:]), array.dtype), 0
+                for count, held in parts or [(len(rows), resident)]:
+                    source = resident.get(name) or held.get(name) or array._reader
+                    source.take(rows[done : done + count], out[done : done + count], store.cache)
+                    done += count
+                if self._labels is not None and name in store.y_names:
+                    out = self._labels.encode(out)
+                values[name] = [out[start : start + size] for start in range(0, len(rows), size)]
+                if out.dtype == object and isinstance(out.flat[0] if out.size else None, np.ndarray):
+                    values[name] = [
+                        self._pad(array, part, rows[i * size :]) for i, part in enumerate(values[name])
+                    ]
+        if self._flat:
+            return list(zip(*values.values(), strict=True))
+        batches = (dict(zip(values, arrays, strict=True)) for arrays in zip(*values.values(), strict=True))
+        return [map_nest(batch.__getitem__, store.nest) for batch in batches]
+
+    def _pad(self, array: DiskArray, samples: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return pad(samples, self.options.pad_to, self.options.pad_value, lambda i: where(array, rows[i]))
+
+    def read_one(self, pass_number: int, offset: int, *, has_failed: bool = False) -> Batch:
+        """One batch on the calling thread. An error names the row that cannot be read."""
+        rows = self.rows(pass_number, offset)
+        try:
+            with without_pauses() if has_failed else nullcontext():
+                return self.read(rows)[0]
+        except DataError as error:
+            failure = error
+        with without_pauses():
+            for array in self.store.arrays.values():
+                for row in rows.tolist():
+                    try:
+                        array[row]
+                    except DataError as error:
+                        raise DataError(f"{where(array, row)} cannot be served. {error}") from error
+        raise failure
+
+    def finish(self, pass_number: int, offset: int, batch: Batch, processes: Processes | None) -> Batch:
+        """Put a batch through the user's functions."""
+        if self.functions is None:
+            return batch
+        key = derive("augment", self.options.seed, pass_number, self.schedule.first_place(offset))
+        try:
+            with self._turn:
+                began = time.perf_counter()
+                if processes is None:
+                    batch = self.functions(batch, key)
+                else:
+                    batch = again_if_killed(partial(self._send, processes, pass_number, offset, batch, key))
+        except Exception as error:
+            error.add_note(f"While making the batch of {self._describe(self.rows(pass_number, offset))}.")
+            raise
+        with self._lock:
+            self.meter.transform_s += time.perf_counter() - began
+        return batch
+
+    def _send(
+        self, processes: Processes, number: int, offset: int, batch: Batch, key: int, again: bool
+    ) -> Any:
+        return processes.call(self.read_one(number, offset) if again else batch, key)
+
+    def _describe(self, rows: np.ndarray) -> str:
+        numbers = ", ".join(map(str, rows[:256].tolist())) + (", ..." if len(rows) > 256 else "")
+        if not self.store.lead.files:
+            return f"rows [{numbers}]"
+        places = "; ".join(where(self.store.lead, row) for row in rows[:4]) + (
+            "; ..." if len(rows) > 4 else ""
+        )
+        return f"rows [{numbers}] ({places})"

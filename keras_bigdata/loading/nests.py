@@ -1,0 +1,36 @@
+"""Tuples and dicts of arrays, nested to any depth."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+
+def map_nest(function: Callable[..., Any], nest: Any, *others: Any) -> Any:
+    """`nest` with `function` applied to each leaf, together with the matching leaves of `others`."""
+    if isinstance(nest, tuple):
+        parts = [map_nest(function, *same) for same in zip(nest, *others, strict=True)]
+        return type(nest)(*parts) if hasattr(nest, "_fields") else tuple(parts)
+    if isinstance(nest, dict):
+        return {
+            key: map_nest(function, part, *(other[key] for other in others)) for key, part in nest.items()
+        }
+    return function(nest, *others)
+
+
+def leaves(nest: Any) -> list[Any]:
+    found: list[Any] = []
+    map_nest(found.append, nest)
+    return found
+
+
+def name_leaves(nest: Any, name: str, found: dict[str, Any]) -> Any:
+    """`nest` with each leaf replaced by a name such as "x['audio']", under which it is put in `found`."""
+    # An open HDF5 file and an .npz archive are mappings too, but they are sources.
+    keyed = isinstance(nest, Mapping) and not hasattr(nest, "close") and not hasattr(nest, "attrs")
+    if not (keyed or isinstance(nest, tuple)):
+        found[name] = nest
+        return name
+    if not nest:
+        raise ValueError(f"{name} is an empty {type(nest).__name__}. Give it at least one array.")
+    if keyed:
+        return {key: name_leaves(part, f"{name}[{key!r}]", found) for key, part in nest.items()}
+    return tuple(name_leaves(part, f"{name}[{index}]", found) for index, part in enumerate(nest))

@@ -1,0 +1,151 @@
+"""The arrays behind a loader and its views, and the memory that they share."""
+
+from collections.abc import Hashable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from keras_bigdata.arrays.disk_array import DiskArray
+from keras_bigdata.arrays.opening import as_array
+from keras_bigdata.arrays.pairing import align
+from keras_bigdata.loading.held import Held
+from keras_bigdata.loading.nests import leaves, name_leaves
+from keras_bigdata.order.blocks import block_edges, target_rows
+from keras_bigdata.storage.buffers import BufferPool
+from keras_bigdata.storage.cache import BlockCache
+from keras_bigdata.storage.forks import Lock
+
+_SMALLEST_LOT_BYTES = 64 << 10
+_WINDOW_LOT_BYTES = 4 << 20
+
+Holdings = dict[str, Held]
+
+
+def open_store(x: Any, y: Any, sample_weight: Any, memory: int, padded: bool) -> "Store":
+    if x is None:
+        raise ValueError("x is None. Give an array, a path, or a tuple or dict of those.")
+    if y is None and sample_weight is not None:
+        raise ValueError("sample_weight needs labels, and y is None.")
+    sources: dict[str, Any] = {}
+    parts = {"x": x, "y": y, "sample_weight": sample_weight}
+    nest = tuple(name_leaves(part, name, sources) for name, part in parts.items() if part is not None)
+    return Store(nest, align({name: as_array(source) for name, source in sources.items()}), memory, padded)
+
+
+def grains(array: DiskArray) -> np.ndarray:
+    """The rows that each piece decodes at a time."""
+    return np.array([piece.block_rows for piece in array._pieces], np.int64)
+
+
+class Store:
+    """A quarter of `memory` is for queued batches. If the arrays fit in the rest, they are held there.
+
+    Otherwise the small ones (labels, mostly) get up to an eighth, two windows get a quarter each, and
+    decoded blocks get what is left.
+    """
+
+    def __init__(
+        self, nest: tuple[Any, ...], opened: dict[str, DiskArray], memory: int, padded: bool
+    ) -> None:
+        self.nest, self._opened, self.memory, self.padded = nest, opened, memory, padded
+        self.arrays = {name: array._uneven() if padded else array for name, array in opened.items()}
+        self.lead = next(iter(self.arrays.values()))
+        self.y_names: list[str] = leaves(nest[1]) if len(nest) > 1 else []
+        self.y = [self.arrays[name] for name in self.y_names]
+        self.rows = len(self.lead)
+        self.row_bytes = sum(array._row_bytes for array in self.arrays.values())
+        self.cached_row_bytes = sum(array._cached_row_bytes for array in self.arrays.values())
+
+        sizes = {
+            name: self.rows * array._row_bytes for name, array in self.arrays.items() if _holdable(array)
+        }
+        self._room = memory * 3 // 4
+        allowed = self._room if sum(sizes.values()) <= self._room else memory // 8
+        self._fitting = []
+        for name in sorted(sizes, key=sizes.__getitem__):
+            if sizes[name] <= allowed:
+                self._fitting.append(name)
+                allowed -= sizes[name]
+                self._room -= sizes[name]
+        self._windowed = [name for name in sizes if name not in self._fitting]
+        self.queue_bytes = memory // 4
+        self.batches = BufferPool(self.queue_bytes)
+        self.cache = BlockCache(self._room)
+        self._window_pool = BufferPool(0)
+        self._windows: dict[Hashable, Holdings] = {}
+        self._lock = Lock()
+        #: What a state records of the data; found on first use.
+        self.description: dict[str, Any] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.nest, self._opened, self.memory, self.padded)
+
+    def like(self, memory: int, padded: bool) -> "Store":
+        """This store, or one with a budget of its own where the options differ."""
+        same = (memory, padded) == (self.memory, self.padded)
+        return self if same else Store(self.nest, self._opened, memory, padded)
+
+    @cached_property
+    def block_rows(self) -> int:
+        """The rows of the largest block that must be decoded to serve a row; 0 if none must."""
+        unheld = [array for name, array in self.arrays.items() if name not in self._fitting]
+        return max((a._block_bytes // max(a._cached_row_bytes, 1) for a in unheld), default=0)
+
+    @cached_property
+    def _resident(self) -> Holdings:
+        target, held = target_rows(self.rows, self.cached_row_bytes, self.memory // 4), {}
+        for name in self._fitting:
+            array = self.arrays[name]
+            rows = max(target, _SMALLEST_LOT_BYTES // max(array._row_bytes, 1))
+            edges = block_edges(array._starts, grains(array), rows)
+            held[name] = Held(array, edges[:-1], edges[1:], 1, BufferPool(0))
+        return held
+
+    def resident(self) -> Holdings:
+        """The arrays that are held whole."""
+        with self._lock:
+            return self._resident
+
+    def windows_allowed(self, rows: int) -> int:
+        """How many windows of `rows` rows may be held at once: 0, 1 or 2."""
+        size = rows * sum(self.arrays[name]._row_bytes for name in self._windowed)
+        return min(self._room // size, 2) if size else 0
+
+    def window(self, key: Hashable, starts: np.ndarray, stops: np.ndarray, allowed: int) -> Holdings:
+        """The ranges of a window, for the arrays that are not held whole. The latest are kept for a restart."""
+        with self._lock:
+            if key not in self._windows:
+                while len(self._windows) >= allowed:
+                    del self._windows[next(iter(self._windows))]
+                rows = int((stops - starts).sum())
+                sizes = {name: rows * self.arrays[name]._row_bytes for name in self._windowed}
+                pool = self._window_pool
+                pool.capacity = max(pool.capacity, min(sum(sizes.values()) * allowed * 9 // 8, self._room))
+                self.cache.resize(self._room - pool.capacity)
+                lots = {name: max(size // _WINDOW_LOT_BYTES, 8) for name, size in sizes.items()}
+                self._windows[key] = {
+                    name: Held(self.arrays[name], starts, stops, max(len(starts) // count, 1), pool)
+                    for name, count in lots.items()
+                }
+            return self._windows[key]
+
+    def check(self) -> None:
+        """Raise DataError if a file has changed. Rows that are held would otherwise never show it."""
+        for array in self.arrays.values():
+            array._check()
+
+    def close(self) -> None:
+        with self._lock:
+            self.__dict__.pop("_resident", None)
+            self._windows.clear()
+        for part in (self.cache, self.batches, self._window_pool):
+            part.clear()
+        for array in {*self.arrays.values(), *self._opened.values()}:
+            array.close()
+
+
+def _holdable(array: DiskArray) -> bool:
+    """Objects have no known size, and overlapping windows of a series are cached as the series."""
+    plain = not array.dtype.hasobject and array._cached_row_bytes == array._row_bytes
+    return plain and all(piece.cacheable for piece in array._pieces)

@@ -1,0 +1,124 @@
+"""Reading ahead through one pass."""
+
+import os
+from collections import deque
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from keras_bigdata.loading.ahead import Ahead
+from keras_bigdata.loading.functions import Batch
+from keras_bigdata.loading.making import Maker
+from keras_bigdata.loading.nests import leaves
+from keras_bigdata.loading.store import Holdings
+from keras_bigdata.loading.window_feed import WindowFeed
+from keras_bigdata.order.orders import WindowShuffle
+
+_GROUP_BYTES = 4 << 20
+_GROUP_ROWS = 16384
+_GROUP_BATCHES = 512
+
+
+class _Group(NamedTuple):
+    start: int
+    stop: int
+    batches: "Future[list[Batch]]"
+
+
+class Stream:
+    """The batches of a pass from `offset` on, each handed out once, in order.
+
+    Small batches are read in groups: each hand-over between threads costs as much as reading many
+    rows, and far more beside a thread that holds the GIL. Groups start at one batch and double, so
+    the first batch is quick. The user's functions run as a second stage, a batch at a time.
+    """
+
+    def __init__(self, maker: Maker, pass_number: int, offset: int) -> None:
+        self.maker, self.pass_number, self.offset = maker, pass_number, offset
+        self.process = os.getpid()
+        self._step = maker.schedule.step
+        self.end = maker.schedule.end_from(offset)
+        self._submitted = offset
+        self._groups: deque[_Group] = deque()
+        self._ready: list[Batch] = []
+        self._finishing: Ahead[int, Batch] = Ahead()
+        self._processes = maker.processes()
+        self._windows = WindowFeed(maker, pass_number) if isinstance(maker.order, WindowShuffle) else None
+        self._batch_bytes = max(maker.schedule.batch_size * maker.store.row_bytes, 1)
+        self._size = 1
+        self._fit(0)
+
+    def _fit(self, finished_bytes: int) -> None:
+        """Size the queues. Two batches of the budget are those that the consumer has just been given."""
+        maker, size = self.maker, self.maker.schedule.batch_size
+        allowed = max(maker.store.queue_bytes // (self._batch_bytes + finished_bytes) - 2, 2)
+        allowed = min(allowed, maker.options.max_queue_size or allowed) if maker.readers.count else 1
+        slots = 2 * max(maker.readers.count, 1)
+        wanted = min(_GROUP_BYTES // self._batch_bytes, _GROUP_ROWS // size, _GROUP_BATCHES)
+        self._largest = max(min(max(wanted, maker.store.block_rows // size), allowed // (slots + 2)), 1)
+        self._depth = min(slots, allowed // self._largest)
+        self._finishing_depth = min(2 * maker.callers.count + 1, allowed)
+
+    def next(self, remaining: int) -> Batch:
+        """The batch at `offset`. The user's functions run on no more than `remaining` batches from here.
+
+        Those of the next epoch must wait: they may depend on what a hook does between the two.
+        """
+        offset = self.offset
+        if self._ready:
+            batch = self._ready.pop()
+        elif self.maker.functions is None:
+            self._top_up(offset)
+            batch = _pick(self.maker, self.pass_number, self._groups[0], offset)
+            if self._groups[0].batches.exception() is None:
+                self._ready = self._groups.popleft().batches.result()[:0:-1]
+        else:
+            stop = min(offset + min(self._finishing_depth, remaining) * self._step, self.end)
+            self._top_up(stop - 1)
+            batch = self._finishing.get(range(offset, stop, self._step), self._start_finishing)
+            self._fit(sum(getattr(part, "nbytes", 0) for part in leaves(batch)))
+        self.offset = offset + self._step
+        return batch
+
+    def _top_up(self, needed: int) -> None:
+        groups = self._groups
+        while groups and groups[0].stop <= self.offset:
+            groups.popleft()
+        limit = self.end if self._windows is None else min(self._windows.reach(self.offset), self.end)
+        while self._submitted <= needed or (len(groups) < self._depth and self._submitted < limit):
+            start = self._submitted
+            size = min(self._size, self._largest, max((limit - start) // self._step, 1))
+            stop = self._submitted = min(start + size * self._step, self.end)
+            self._size = 2 * size
+            parts = [] if self._windows is None else self._windows.parts(start, stop)
+            task = (self.maker, self.pass_number, start, stop, parts, self._processes)
+            groups.append(_Group(start, stop, self.maker.readers.submit(_read, *task)))
+            if self._windows is not None:
+                self._windows.prefetch(self.offset, stop)
+
+    def _start_finishing(self, offset: int) -> "Future[Batch]":
+        group = next(group for group in self._groups if offset < group.stop)
+        maker, number, processes = self.maker, self.pass_number, self._processes
+        return maker.callers.submit(
+            lambda: maker.finish(number, offset, _pick(maker, number, group, offset), processes)
+        )
+
+    def close(self) -> None:
+        if self.process == os.getpid():
+            self._finishing.clear()
+            for group in self._groups:
+                group.batches.cancel()
+            if self._windows is not None:
+                self._windows.close()
+
+
+def _read(
+    maker: Maker, number: int, start: int, stop: int, parts: list[tuple[int, Holdings]], processes: Any
+) -> list[Batch]:
+    return maker.read(maker.order.rows(number, start, stop), parts, processes)
+
+
+def _pick(maker: Maker, pass_number: int, group: _Group, offset: int) -> Batch:
+    """A batch of a group. If the group failed, its batches are read singly, so that only the bad one fails."""
+    if group.batches.exception() is not None:
+        return maker.read_one(pass_number, offset, has_failed=True)
+    return group.batches.result()[(offset - group.start) // maker.schedule.step]
