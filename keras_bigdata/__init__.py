@@ -1,13 +1,46 @@
 """Train on arrays far larger than RAM, from the files that you already have."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from keras_bigdata.storage.errors import DataError
 
+if TYPE_CHECKING:
+    from keras_bigdata import callbacks, image
+    from keras_bigdata.arrays.disk_array import DiskArray
+    from keras_bigdata.arrays.opening import open_array
+    from keras_bigdata.arrays.series import windows
+    from keras_bigdata.loading.functions import per_sample
+    from keras_bigdata.loading.loader import Loader
+    from keras_bigdata.loading.split_files import save_split
+    from keras_bigdata.loading.statistics import statistics
+    from keras_bigdata.training.accumulation import GradientAccumulation
+    from keras_bigdata.training.prediction import predict_to
+    from keras_bigdata.training.sequences import ArraySequence, HDF5Sequence, MemmapSequence, NpySequence
+
 __version__ = "0.1.0"
 
-_ON_FIRST_USE = {
+__all__ = [
+    "ArraySequence",
+    "DataError",
+    "DiskArray",
+    "GradientAccumulation",
+    "HDF5Sequence",
+    "Loader",
+    "MemmapSequence",
+    "NpySequence",
+    "callbacks",
+    "image",
+    "open_array",
+    "per_sample",
+    "predict_to",
+    "save_split",
+    "statistics",
+    "windows",
+]
+
+# Keras takes seconds to import and fails without a backend, so each name is imported on first use.
+_MODULES = {
     "DiskArray": "arrays.disk_array",
     "open_array": "arrays.opening",
     "windows": "arrays.series",
@@ -23,12 +56,14 @@ _ON_FIRST_USE = {
     "predict_to": "training.prediction",
 }
 
-__all__ = ["DataError"]
-
 
 def __getattr__(name: str) -> Any:
     if name in ("callbacks", "image"):
         return import_module(f"{__name__}.{name}")
-    if name in _ON_FIRST_USE:
-        return getattr(import_module(f"{__name__}.{_ON_FIRST_USE[name]}"), name)
+    if name in _MODULES:
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+PYTEST = $(BIN)/python -m pytest -q -n 2 --dist worksteal
+SETUP = setup.cfg setup.py keras_bigdata/storage/_native.c
+
+.PHONY: demo test test-oldest lint bench
+
+demo: $(VENV)/demo.stamp
+	$(BIN)/python examples/digits.py
+
+test: $(VENV)/test.stamp
+	KERAS_BACKEND=jax $(PYTEST)
+	KERAS_BACKEND=tensorflow $(PYTEST) -m keras
+	KERAS_BACKEND=torch $(PYTEST) -m keras
+
+test-oldest: $(VENV)/test.stamp $(VENV)/oldest
+	KERAS_BACKEND=jax PYTHONPATH=$(abspath $(VENV)/oldest) $(PYTEST) -m fit
+
+lint: $(VENV)/test.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/bench.stamp
+	$(BIN)/python -m benchmarks.reading
+	$(BIN)/python -m benchmarks.reading --fit jax
+	$(BIN)/python -m benchmarks.reading --fit torch
+	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python benchmarks/bridges.py
+	$(BIN)/python benchmarks/images.py
+	$(BIN)/python benchmarks/series.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/demo.stamp: $(SETUP) | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[demo]"
+	touch $@
+
+# torch goes first, at the version that the tests are known to pass on.
+$(VENV)/test.stamp: $(SETUP) | $(BIN)/python
+	$(BIN)/python -m pip install -q torch==2.13.0
+	$(BIN)/python -m pip install -q -e ".[test]"
+	touch $@
+
+$(VENV)/bench.stamp: $(VENV)/test.stamp
+	$(BIN)/python -m pip install -q -e ".[bench]"
+	touch $@
+
+$(VENV)/oldest: | $(BIN)/python
+	$(BIN)/python -m pip install -q --no-deps --target $@ "keras==3.12.*"
