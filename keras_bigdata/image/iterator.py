@@ -1,0 +1,285 @@
+"""The base of the flows: the original's order and counters, and the link to `fit`."""
+
+import operator
+import os
+import pickle
+import threading
+import weakref
+import zlib
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import repeat
+from typing import Any, Self
+
+import keras
+import numpy as np
+
+from keras_bigdata.image import dice
+from keras_bigdata.image.course import FlowCourse, MeasuringCourse, Position, TrainingCourse
+from keras_bigdata.image.dice import Dice
+from keras_bigdata.image.feeder import Feeder, Job, Recipe
+from keras_bigdata.image.pictures import array_to_img
+from keras_bigdata.image.renderer import replaced
+from keras_bigdata.loading.course import followed
+from keras_bigdata.storage import forks
+from keras_bigdata.storage.sizes import parse_bytes
+from keras_bigdata.training.keras_link import FitLink, running_call
+
+_BATCHES = "_get_batches_of_transformed_samples"
+
+
+class Iterator(FitLink, keras.utils.Sequence):
+    """Endless batches of `n` samples. A subclass turns row numbers into a batch.
+
+    Batch number t, counted by `total_batches_seen`, draws from `seed + t`, so flows with one seed stay in step.
+
+    >>> class Squares(Iterator):
+    ...     def _get_batches_of_transformed_samples(self, index_array):
+    ...         return index_array[:, None], index_array**2
+    >>> x, y = next(Squares(100, 32, shuffle=True, seed=1))
+    """
+
+    white_list_formats: tuple[str, ...] = ("png", "jpg", "jpeg", "bmp", "ppm", "tif", "tiff")
+    save_to_dir: Any = None
+    _name_numbers = 10**7
+    _rereads_blocks = False  # whether a pass wants a cached item more than once
+
+    def __init__(
+        self,
+        n: int,
+        batch_size: int,
+        shuffle: bool,
+        seed: int | None,
+        *,
+        workers: int | None = None,
+        use_multiprocessing: bool = False,
+        max_queue_size: int | None = None,
+        memory: float | str = "1GB",
+    ) -> None:
+        for name, count in (("workers", workers), ("max_queue_size", max_queue_size)):
+            if count is not None and operator.index(count) < 0:
+                raise ValueError(f"{name}={count!r} must be None, or a whole number from 0 up.")
+        parse_bytes(memory)
+        super().__init__(
+            workers=workers, use_multiprocessing=use_multiprocessing, max_queue_size=max_queue_size
+        )
+        self.n, self.batch_size, self.shuffle, self.seed, self.memory = n, batch_size, shuffle, seed, memory
+        self.batch_index = self.total_batches_seen = 0
+        self._index_array: Any = None
+        self._position = Position()
+        # Follows set_random_seed without taking a draw, which would shift those of an unseeded flow.
+        self._birth_seed = zlib.crc32(pickle.dumps(np.random.get_state(legacy=False))) >> 1
+        self._start()
+        forks.after_fork(self)
+
+    def _start(self) -> None:
+        self.lock = threading.RLock()
+        self._local = threading.local()
+        self._feeder = Feeder(evicting=self._rereads_blocks)
+        self.index_generator = self._flow_index()
+
+    def _after_fork(self) -> None:
+        self.lock = threading.RLock()
+        # Otherwise each child of an unseeded flow would make the same batches.
+        self._position.hidden_seed = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {k: v for k, v in vars(self).items() if k not in ("lock", "_feeder", "index_generator")}
+        return state | {"_local": getattr(self._local, "dice", None)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start()
+        if state["_local"] is not None:
+            self._local.dice = np.random.RandomState()
+            self._local.dice.set_state(state["_local"].get_state())
+        forks.after_fork(self)
+
+    def close(self) -> None:
+        """End the workers and empty the cache. A later batch starts them again.
+
+        >>> with generator.flow_from_directory("photos/", workers=4) as train:
+        ...     model.fit(train)
+        """
+        self._feeder.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {self.n:,} samples in batches of {self.batch_size}>"
+
+    @property
+    def index_array(self) -> Any:
+        """The rows of the current pass, in order. None until a batch has been made."""
+        course = self._followed()
+        return self._index_array if course is None else course.order()
+
+    @index_array.setter
+    def index_array(self, rows: Any) -> None:
+        self._index_array = rows
+        if rows is not None and (course := self._followed()) is not None:
+            course.pin(rows)
+
+    def _followed(self) -> FlowCourse | None:
+        course = followed(self)
+        return course if isinstance(course, FlowCourse) else None
+
+    def _course(self, *, measuring: bool = False, steps: int | None = None) -> FlowCourse:
+        if not measuring:
+            return TrainingCourse(self, steps)
+        seed = self.seed
+        if seed is None:
+            seed = int(np.random.randint(1 << 31))
+            if running_call() is not None:
+                # A resumed run reaches its first validation with np.random in another state.
+                seed = self._birth_seed
+        return MeasuringCourse(self, seed)
+
+    @property
+    def _parallel(self) -> bool:
+        return self._workers != 0 and (self.use_multiprocessing or (self._workers or 1) > 1)
+
+    def _first_seed(self) -> int:
+        """`seed`, or else one from np.random: batches made ahead of time cannot draw from it in turn."""
+        if self.seed is not None:
+            return self.seed
+        if self._position.hidden_seed is None:
+            self._position.hidden_seed = int(np.random.randint(1 << 31))
+        return self._position.hidden_seed
+
+    def _dice(self) -> Dice:
+        """What stands in for np.random on this thread."""
+        local = self._local
+        if getattr(local, "lent", False) or (self.seed is None and not self._parallel):
+            return np.random
+        if not hasattr(local, "dice"):
+            local.dice = np.random.RandomState(self._first_seed() + self.total_batches_seen)
+        return local.dice
+
+    @contextmanager
+    def _lent(self, source: Dice) -> Any:
+        before = getattr(self._local, "lent", False)
+        with dice.lent(source):
+            self._local.lent = True
+            try:
+                yield
+            finally:
+                self._local.lent = before
+
+    def _for(self, method: str) -> AbstractContextManager[Any]:
+        """Lend the flow's dice to np.random if `method` is the user's."""
+        return self._lent(self._dice()) if replaced(self, method) else nullcontext()
+
+    def _reseed(self) -> None:
+        if self.seed is not None or (self._parallel and self._dice() is not np.random):
+            self._dice().seed(self._first_seed() + self.total_batches_seen)
+
+    def _set_index_array(self) -> None:
+        self.index_array = self._dice().permutation(self.n) if self.shuffle else np.arange(self.n)
+
+    def _reorder(self) -> None:
+        with self._for("_set_index_array"):
+            self._set_index_array()
+
+    def _slice(self, index: int) -> np.ndarray:
+        return self.index_array[index * self.batch_size : (index + 1) * self.batch_size]
+
+    def __len__(self) -> int:
+        course = self._followed()
+        return -(-self.n // self.batch_size) if course is None else len(course)
+
+    def __getitem__(self, idx: int) -> Any:
+        if (course := self._followed()) is not None:
+            return course.serve(idx, ahead=True)
+        if not -len(self) <= idx < len(self):
+            raise ValueError(f"There is no batch {idx}: this flow has {len(self)}.")
+        idx %= len(self)
+        with self.lock:
+            self._reseed()
+            number, fresh = self.total_batches_seen, self.index_array is None
+            self.total_batches_seen += 1
+            if fresh:
+                self._reorder()
+            in_turn, self._local.last = idx in (0, getattr(self._local, "last", -1) + 1), idx
+            rows = self._slice(idx)
+        return self._serve(rows, number, fresh, range(idx + 1, len(self)) if in_turn else ())
+
+    def on_epoch_end(self) -> None:
+        """Draw a new order."""
+        if (course := self._followed()) is not None:
+            course.next_epoch()
+        else:
+            self._reorder()
+
+    def reset(self) -> None:
+        """Make the next batch the first of a new pass."""
+        self.batch_index = 0
+
+    def _flow_index(self) -> Any:
+        # A weak reference, so that a dropped flow ends its workers at once.
+        return map(Iterator._advance, repeat(weakref.proxy(self)))
+
+    def _advance(self) -> np.ndarray:
+        self._reseed()
+        if self.batch_index == 0 or self.index_array is None:
+            self._reorder()
+        start = self.batch_index * self.batch_size % max(self.n, 1)
+        self.batch_index = self.batch_index + 1 if start + self.batch_size < self.n else 0
+        self.total_batches_seen += 1
+        return self.index_array[start : start + self.batch_size]
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        with self._for("next"):
+            return self.next()
+
+    def next(self) -> Any:
+        """The next batch. After the last of a pass comes the first of another, without end."""
+        with self._for("_flow_index"):
+            with self.lock:
+                number, fresh = self.total_batches_seen, self.batch_index == 0 or self.index_array is None
+                rows = next(self.index_generator)
+                later = range(self.batch_index, len(self)) if self.batch_index else ()
+            return self._serve(rows, number, fresh, later)
+
+    def _serve(self, rows: np.ndarray, number: int, fresh: bool, later: Iterable[int]) -> Any:
+        """Batch `number`, starting work on the batches `later` of this pass. `fresh`: the order was just drawn."""
+        source = self._dice()
+        if not self._parallel or source is np.random or replaced(self, _BATCHES):
+            with self._for(_BATCHES):
+                return self._get_batches_of_transformed_samples(rows)
+        seed = self._first_seed() + number
+        job = Job(rows, seed, source.get_state() if fresh else None)
+        upcoming = (Job(self._slice(index), seed + step) for step, index in enumerate(later, 1))
+        x, state = self._feeder.ahead("direct", self._recipe(), job, upcoming, self._position.meter)
+        source.set_state(state)
+        return self._finish(x, rows, source)
+
+    def _get_batches_of_transformed_samples(self, index_array: Any) -> Any:
+        source = self._dice()
+        x = self._feeder.here(self._recipe(), index_array, source)
+        return self._finish(x, index_array, source)
+
+    def _finish(self, x: np.ndarray, rows: Any, source: Dice) -> Any:
+        """The batch for the images `x`. Only batches that are handed out get here, and so are saved."""
+        if self.save_to_dir:
+            for image, row in zip(x, rows, strict=True):
+                name = f"{self.save_prefix}_{row}_{source.randint(self._name_numbers)}.{self.save_format}"
+                array_to_img(image, self.data_format).save(os.path.join(self.save_to_dir, name))
+        return self._with_labels(x, rows)
+
+    def _recipe(self) -> Recipe:
+        raise NotImplementedError(f"{type(self).__name__} must define {_BATCHES}(index_array).")
+
+    def _with_labels(self, x: np.ndarray, rows: Any) -> Any:
+        return x
+
+    def _contents(self) -> list[Any]:
+        """What tells this flow's data from other data, wherever its files lie."""
+        return []

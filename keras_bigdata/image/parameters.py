@@ -1,0 +1,121 @@
+"""Drawing the parameters of a random transform.
+
+The order and number of draws are what make a seed give the original's images: do not change them.
+"""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_bigdata.image.dice import Dice
+
+NEUTRAL: dict[str, Any] = {
+    "theta": 0,
+    "tx": 0,
+    "ty": 0,
+    "shear": 0,
+    "zx": 1,
+    "zy": 1,
+    "flip_horizontal": 0,
+    "flip_vertical": 0,
+    "channel_shift_intensity": None,
+    "brightness": None,
+}
+
+Columns = dict[str, Any]  # the same keys, each with an array of one value an image, or None
+
+
+class _Uniform(NamedTuple):
+    low: float
+    high: float
+    scale: int = 1
+
+    def value(self, unit: Any) -> Any:
+        return (self.low + (self.high - self.low) * unit) * self.scale
+
+
+class _Coin(NamedTuple):
+    enabled: bool
+
+    def value(self, unit: Any) -> Any:
+        return (unit < 0.5) * self.enabled
+
+
+class _Pick(NamedTuple):
+    """One of some distances, in either direction."""
+
+    options: Sequence[Any]
+    scale: int
+
+
+def _shift(extent: Any, size: int) -> _Uniform | _Pick | None:
+    if np.ndim(extent):
+        options = np.asarray(extent).tolist()
+        return _Pick(options, size if max(options) < 1 else 1) if options else None
+    if not extent:
+        return None
+    if isinstance(extent, numbers.Integral) and int(extent) > 0:
+        return _Pick(range(int(extent)), 1)
+    return _Uniform(-float(extent), float(extent), size if extent < 1 else 1)
+
+
+def _around_zero(extent: Any) -> _Uniform | None:
+    return _Uniform(-float(extent), float(extent)) if extent else None
+
+
+def image_size(generator: Any, shape: Sequence[int]) -> tuple[int, int]:
+    return shape[generator.row_axis - 1], shape[generator.col_axis - 1]
+
+
+def shifts(generator: Any, shape: Sequence[int]) -> list[_Uniform | _Pick | None]:
+    """The laws of the shift across the image and of the shift down it."""
+    height, width = image_size(generator, shape)
+    laws = [_shift(generator.height_shift_range, height), _shift(generator.width_shift_range, width)]
+    return laws[::-1] if generator.correct_geometry else laws
+
+
+def _laws(generator: Any, shape: Sequence[int]) -> list[tuple[str, Any]]:
+    zoom, light = generator.zoom_range, generator.brightness_range
+    scaling = None if zoom[0] == zoom[1] == 1 else _Uniform(float(zoom[0]), float(zoom[1]))
+    laws = [
+        _around_zero(generator.rotation_range),
+        *shifts(generator, shape),
+        _around_zero(generator.shear_range),
+        scaling,
+        scaling,
+        _Coin(bool(generator.horizontal_flip)),
+        _Coin(bool(generator.vertical_flip)),
+        _around_zero(generator.channel_shift_range),
+        None if light is None else _Uniform(float(light[0]), float(light[1])),
+    ]
+    return [(name, law) for name, law in zip(NEUTRAL, laws, strict=True) if law is not None]
+
+
+def _sample(law: Any, dice: Dice) -> Any:
+    if isinstance(law, _Pick):
+        return law.options[dice.randint(len(law.options))] * (2 * dice.randint(2) - 1) * law.scale
+    return law.value(dice.random_sample())
+
+
+def draw(generator: Any, shape: Sequence[int], dice: Dice) -> dict[str, Any]:
+    """The parameters for one image."""
+    return NEUTRAL | {name: _sample(law, dice) for name, law in _laws(generator, shape)}
+
+
+def draw_columns(generator: Any, shape: Sequence[int], dice: Dice, count: int) -> Columns:
+    """What `count` calls of `draw` would give."""
+    laws = _laws(generator, shape)
+    if any(isinstance(law, _Pick) for _, law in laws):
+        table = np.array([_sample(law, dice) for _ in range(count) for _, law in laws], float)
+        drawn = {name: table[at :: len(laws)] for at, (name, _) in enumerate(laws)}
+    else:
+        units = dice.random_sample((count, len(laws)))
+        drawn = {name: law.value(units[:, at]) for at, (name, law) in enumerate(laws)}
+    return drawn | columns({name: value for name, value in NEUTRAL.items() if name not in drawn}, count)
+
+
+def columns(parameters: dict[str, Any], count: int = 1) -> Columns:
+    """The same parameters for `count` images."""
+    return {name: None if value is None else np.full(count, value) for name, value in parameters.items()}

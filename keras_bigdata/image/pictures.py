@@ -1,0 +1,144 @@
+"""Between picture files, Pillow images and arrays."""
+
+import io
+import os
+import struct
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_bigdata.image import colour, defaults
+from keras_bigdata.storage.optional import require
+
+# The first of each is the mode to convert to; the others are left as they are.
+MODES = {"rgb": ("RGB",), "rgba": ("RGBA",), "grayscale": ("L", "I;16", "I")}
+_FILTERS = ("nearest", "bilinear", "bicubic", "hamming", "box", "lanczos")
+
+
+def pillow() -> Any:
+    return require("PIL.Image", extra="image", purpose="Reading and writing pictures")
+
+
+def check_color_mode(color_mode: str) -> None:
+    if color_mode not in MODES:
+        raise ValueError(f"color_mode={color_mode!r} is unknown. Use 'rgb', 'rgba' or 'grayscale'.")
+
+
+def load_img(
+    path: Any,
+    grayscale: bool = False,
+    color_mode: str = "rgb",
+    target_size: Sequence[int] | None = None,
+    interpolation: str = "nearest",
+    keep_aspect_ratio: bool = False,
+) -> Any:
+    """Read a path or a BytesIO as a Pillow image. EXIF orientation is ignored.
+
+    `target_size` is (height, width). `keep_aspect_ratio` crops the middle instead of squeezing.
+
+    >>> x = img_to_array(load_img("cat.jpg", target_size=(224, 224)))
+    """
+    if grayscale:
+        warnings.warn("grayscale=True is deprecated: pass color_mode='grayscale'.", stacklevel=2)
+        color_mode = "grayscale"
+    if isinstance(path, io.BytesIO):
+        return decode(path, "The buffer", color_mode, target_size, interpolation, keep_aspect_ratio)
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"load_img takes a path or an io.BytesIO, but was given a {type(path).__name__}.")
+    with open(path, "rb") as file:
+        content = io.BytesIO(file.read())
+    return decode(content, os.fsdecode(path), color_mode, target_size, interpolation, keep_aspect_ratio)
+
+
+def decode(
+    content: io.BytesIO, name: str, color_mode: str, size: Sequence[int] | None, method: str, crop: bool
+) -> Any:
+    """The picture in `content`, converted and resized. `name` is what an error blames."""
+    library = pillow()
+    try:
+        picture = library.open(content)
+        picture.load()
+    except library.DecompressionBombError as error:
+        raise type(error)(f"{name}: {error}") from error
+    except (OSError, SyntaxError, ValueError, EOFError, struct.error) as error:
+        from keras_bigdata.image.unreadable import UnreadableImage
+
+        cause = "its format is unknown" if isinstance(error, library.UnidentifiedImageError) else error
+        raise UnreadableImage(
+            f"{name} cannot be read as an image: {cause}. Replace or remove it, or give the flow "
+            "skip_unreadable=True."
+        ) from error
+    check_color_mode(color_mode)
+    if picture.mode not in MODES[color_mode]:
+        picture = picture.convert(MODES[color_mode][0])
+    if size is None or picture.size == (size[1], size[0]):
+        return picture
+    if method not in _FILTERS:
+        raise ValueError(f"interpolation={method!r} is unknown. Use one of {', '.join(_FILTERS)}.")
+    box = _middle(*picture.size, size[1], size[0]) if crop else None
+    return picture.resize((size[1], size[0]), library.Resampling[method.upper()], box)
+
+
+def _middle(width: int, height: int, new_width: int, new_height: int) -> tuple[int, int, int, int]:
+    """The largest centred box with the proportions of the new size."""
+    across = min(width, height * new_width // new_height)
+    down = min(height, width * new_height // new_width)
+    left, top = (width - across) // 2, (height - down) // 2
+    return left, top, left + across, top + down
+
+
+def img_to_array(img: Any, data_format: str | None = None, dtype: Any = None) -> np.ndarray:
+    """A Pillow image as an array with three axes, float32 by default.
+
+    >>> img_to_array(load_img("cat.jpg", target_size=(64, 48))).shape
+    (64, 48, 3)
+    """
+    first = defaults.layout(data_format) == "channels_first"
+    array = np.asarray(img, dtype=defaults.floatx() if dtype is None else dtype)
+    if array.ndim not in (2, 3):
+        raise ValueError(f"An image has two or three axes, but this one has shape {array.shape}.")
+    array = np.atleast_3d(array)
+    return array.transpose(2, 0, 1) if first else array
+
+
+def array_to_img(x: Any, data_format: str | None = None, scale: bool = True, dtype: Any = None) -> Any:
+    """An array with three axes as a Pillow image. `scale` stretches its values over 0..255.
+
+    >>> array_to_img(batch[0]).show()
+    """
+    library = pillow()
+    array = np.asarray(x, dtype=defaults.floatx() if dtype is None else dtype)
+    if array.ndim != 3:
+        raise ValueError(f"One image has three axes, channels included, but this has shape {array.shape}.")
+    if defaults.layout(data_format) == "channels_first":
+        array = array.transpose(1, 2, 0)
+    if array.shape[2] not in (1, 3, 4):
+        raise ValueError(f"A picture has 1, 3 or 4 channels, not {array.shape[2]}. Check data_format.")
+    if scale:
+        array = colour.stretch(array)
+    if array.shape[2] > 1:
+        return library.fromarray(array.astype(np.uint8))
+    return library.fromarray(array[..., 0].astype(np.int32 if array.max() > 255 else np.uint8))
+
+
+def save_img(
+    path: Any,
+    x: Any,
+    data_format: str | None = None,
+    file_format: str | None = None,
+    scale: bool = True,
+    **kwargs: Any,
+) -> None:
+    """Write an array to a path or a file object. Other keywords go to Pillow's `save`.
+
+    >>> save_img("first.png", batch[0])
+    """
+    picture = array_to_img(x, data_format, scale)
+    if file_format in ("jpg", "jpeg"):
+        file_format = "jpeg"
+        if picture.mode == "RGBA":
+            warnings.warn("JPEG has no alpha channel, so the RGBA image is saved as RGB.", stacklevel=2)
+            picture = picture.convert("RGB")
+    picture.save(path, format=file_format, **kwargs)
