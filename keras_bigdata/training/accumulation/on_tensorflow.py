@@ -69,12 +69,16 @@ class BackendWindow(Window):
     def _add_to(self, total: Any, gradient: Any, factor: Any) -> None:
         sparse = isinstance(gradient, tf.IndexedSlices)
         values = tf.cast(gradient.values if sparse else gradient, total.dtype)
-        if factor is not None:
-            values *= tf.cast(factor, total.dtype)
+        factor = tf.cast(factor, total.dtype)
         if sparse:
-            total.value.scatter_add(tf.IndexedSlices(values, gradient.indices))
+            total.value.scatter_add(tf.IndexedSlices(values * factor, gradient.indices))
         else:
-            total.value.assign_add(values)
+            # One pass and no temporary, where a product and an assign_add take two and one.
+            tf.raw_ops.ResourceApplyGradientDescent(var=total.value.handle, alpha=-factor, delta=values)
+
+    def _clear(self, variables: list[Any]) -> None:
+        for variable in variables:
+            variable.value.assign(tf.zeros(variable.shape, variable.value.dtype))
 
     def _close_from(self, count: int) -> None:
         if tf.executing_eagerly():
@@ -85,7 +89,7 @@ class BackendWindow(Window):
         def close_if_due(strategy: Any) -> None:
             def close() -> None:
                 if strategy is None:
-                    self._close(self._has_gradient)
+                    _as_one_operation(lambda: self._close(self._has_gradient))
                 else:
                     strategy.extended.call_for_each_replica(self._close, (self._has_gradient,))
 
@@ -107,6 +111,12 @@ class BackendWindow(Window):
                 for i, g in gradients.items()
             }
         super()._update(gradients)
+
+
+def _as_one_operation(action: Callable[[], None]) -> None:
+    """A graph visits each operation of a branch that it does not take, so that branch had better be short."""
+    function = tf.function(action, autograph=False, experimental_attributes={"_noinline": True})
+    function.get_concrete_function()()
 
 
 def _replicas() -> int:

@@ -93,7 +93,7 @@ class Window:
             unit = ops.where(self.unit.value > 0, self.unit.value, samples)
             self.unit.assign(unit)
             weight = ops.divide_no_nan(samples, unit)
-        factor = None if samples is None and gain == 1 else weight * gain
+        factor = weight * gain
         for i, gradient in gradients.items():
             total = self.sums[i]
             if i in self.maxima:
@@ -106,8 +106,7 @@ class Window:
         self.reached.assign(ops.maximum(self.reached, ops.convert_to_tensor(reached, "float32")))
 
     def _add_to(self, total: Any, gradient: Any, factor: Any) -> None:
-        gradient = ops.cast(gradient, total.dtype)
-        total.assign_add(gradient if factor is None else gradient * ops.cast(factor, total.dtype))
+        total.assign_add(ops.cast(gradient, total.dtype) * ops.cast(factor, total.dtype))
 
     def _close_from(self, count: int) -> None:
         """Close the window if it holds `count` micro-batches or more."""
