@@ -13,7 +13,7 @@ from numpy.lib.format import descr_to_dtype
 from keras_bigdata.formats import pickled
 from keras_bigdata.formats.decoded import Source
 from keras_bigdata.formats.entry import Entry
-from keras_bigdata.formats.strided import Stored, is_shape
+from keras_bigdata.formats.strided import Stored, is_shape, is_sound
 from keras_bigdata.storage.errors import DataError
 from keras_bigdata.storage.files import File
 
@@ -125,7 +125,7 @@ def _parse(text: str) -> tuple[tuple[int, ...], np.dtype, bool]:
         raise ValueError(f"no array has shape {shape} and fortran_order {fortran}")
     _check_codes(descr)
     dtype = descr_to_dtype(descr)
-    if dtype.shape or not dtype.itemsize:
+    if dtype.shape or not dtype.itemsize or not is_sound(dtype):
         raise ValueError(f"no array has type {dtype}")
     return tuple(shape), dtype, fortran
 

@@ -3,6 +3,7 @@
 import struct
 import zipfile
 from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
 
 import deflate
 
@@ -86,6 +87,10 @@ class Members(Mapping[str, Entry]):
     def leaves(self) -> list[str]:
         """Every key, those inside pickled dicts too. This reads each member's header."""
         return [leaf for key in self for leaf in (self[key].problem and self._opened.get(key)) or [key]]
+
+    def holding(self, key: str) -> list[str]:
+        """The members that a key, a field's key or a pattern of keys reads from."""
+        return [name for name in self if fnmatchcase(name, key) or f"{key}/".startswith(f"{name}/")]
 
     def verify(self, key: str) -> None:
         """Compare a stored member with its checksum. Reading a deflated one to its end does the same."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from keras_bigdata.formats.decoded import Latin1, Source
-from keras_bigdata.formats.strided import is_shape
+from keras_bigdata.formats.strided import is_shape, is_sound
 
 MAX_FIELDS = 10_000
 _MAX_INLINE_BYTES = 1 << 16
@@ -118,6 +118,8 @@ class Dtype:
                     raise ValueError("an unknown unit of time")
                 self.value = np.dtype(code)
             self.value = self.value.newbyteorder(as_text(order))  # type: ignore[arg-type]
+        if not is_sound(self.value):
+            raise ValueError("a field that lies outside its record")
 
     def _count(self, parts: list["Dtype"]) -> None:
         # Types can share their parts, so a few bytes could describe millions of fields.

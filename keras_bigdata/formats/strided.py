@@ -27,6 +27,15 @@ def is_shape(shape: object) -> bool:
     return all(shape) or math.prod(size for size in shape if size) < 1 << 31
 
 
+def is_sound(dtype: np.dtype) -> bool:
+    """Whether every field lies within its record. numpy's own check overflows, and a copy then crashes."""
+    if dtype.subdtype:
+        return dtype.itemsize == math.prod(dtype.shape) * dtype.base.itemsize and is_sound(dtype.base)
+    fields = (dtype.fields or {}).values()
+    inside = all(0 <= at <= dtype.itemsize - inner.itemsize and is_sound(inner) for inner, at, *_ in fields)
+    return inside and dtype.itemsize >= 0
+
+
 class Stored(Entry):
     """An array at `offset`. `order` lists its axes from slowest to fastest, where neither C nor Fortran."""
 

@@ -4,7 +4,9 @@ import io
 import math
 import os
 import pickle
+import pickletools
 import random
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -51,6 +53,15 @@ def damage(data, rng):
     return data[: rng.randrange(len(data) + 1)] if rng.random() < 0.05 else data
 
 
+def reorder_opcodes(data, rng):
+    """Whole opcodes in the wrong places, which reach further into the reader than broken bytes do."""
+    starts = [at for _, _, at in pickletools.genops(data)]
+    opcodes = [data[start:end] for start, end in pairwise([*starts, len(data)])]
+    for _ in range(rng.choice([1, 1, 2])):
+        opcodes[rng.randrange(len(opcodes))] = rng.choice([rng.choice(opcodes), b"h" + rng.randbytes(1)])
+    return b"".join(opcodes)
+
+
 def read_everything(path):
     entries = table.entries(path) if path.suffix == ".csv" else entries_of(path)
     for entry in entries.values():
@@ -63,7 +74,8 @@ def read_everything(path):
 def test_only_data_error_comes_out(tmp_path, name):
     path, rng, refused = tmp_path / name, random.Random(name), 0
     for _ in range(ROUNDS):
-        path.write_bytes(damage(SEEDS[name], rng))
+        harm = reorder_opcodes if name.endswith(".pkl") and rng.random() < 0.5 else damage
+        path.write_bytes(harm(SEEDS[name], rng))
         try:
             read_everything(path)
         except DataError as error:

@@ -128,6 +128,10 @@ def header(descr="'<f4'", shape="(2,)"):
         (npy_bytes(header(shape=f"({10**15}, 9)")), "truncated"),
         (npy_bytes(header(shape=f"({10**15}, 0)")), "no array has shape"),
         (npy_bytes(header(shape="(-1,)")), "no array has shape"),
+        (
+            npy_bytes(header(str([(name, "V858993460") for name in "abcde"])), bytes(8)),
+            "not a valid|truncated",
+        ),
         (npy_bytes(header("'|S0'")), "no array has type"),
         (npy_bytes(header("__import__('os').getcwd()")), "cannot be understood"),
         (npy_bytes(header("[" * 20_000)), "cannot be understood"),
@@ -138,7 +142,7 @@ def header(descr="'<f4'", shape="(2,)"):
 )
 def test_bad_files_are_refused_with_name_and_cause(tmp_path, content, cause):
     (tmp_path / "bad.npy").write_bytes(content)
-    with pytest.raises(DataError, match=rf"bad\.npy.*{cause}"):
+    with pytest.raises(DataError, match=rf"bad\.npy.*({cause})"):
         read(tmp_path / "bad.npy")
 
 

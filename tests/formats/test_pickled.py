@@ -181,6 +181,7 @@ def holding_itself(container):
         (b"\x80\x02Nr\xff\xff\xff\x7f.", "memo index"),
         (pickle.dumps(np.zeros(99))[:-30], "truncated"),
         (pickle.dumps(np.zeros(99), 3).replace(b"Kc\x85", b"Kd\x85"), "does not fit its shape"),
+        (pickle.dumps(np.zeros(2, "S77,i4"), 3).replace(b"KM\x86", b"J\xff\xff\xff\x7f\x86"), "damaged"),
         (pickle.dumps([1]) * 2, "several pickles"),
         (shared(lambda inner: [inner] * 1000, 9), "limit"),
         (shared(lambda inner: dict.fromkeys("abcdefgh", inner), 30), "over the limit"),
