@@ -50,7 +50,8 @@ class DiskArray:
 
     def __init__(self, pieces: Sequence[Piece], *, dtype: Any = None) -> None:
         self._pieces = list(pieces)
-        self._dtype = np.dtype(self._pieces[0].dtype if dtype is None else dtype).newbyteorder("=")
+        dtype = np.dtype(self._pieces[0].dtype if dtype is None else dtype)
+        self._dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
         self._reader = Reader(self._pieces, self._dtype)
         self._starts = self._reader.starts
         self._shape = (int(self._starts[-1]), *self._reader.sample_shape)
@@ -100,9 +101,9 @@ class DiskArray:
 
     def _uneven(self) -> "DiskArray":
         """This array with each sample as an object of its own length, if its files allow that."""
-        pieces = [piece.uneven() for piece in self._pieces]
+        pieces = [piece.uneven(self._dtype) for piece in self._pieces]
         same = all(new is old for new, old in zip(pieces, self._pieces, strict=True))
-        return self if same else DiskArray(pieces)
+        return self if same else DiskArray(pieces, dtype=object)
 
     def _check(self) -> None:
         """Raise DataError if a file has changed since it was opened."""

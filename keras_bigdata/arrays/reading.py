@@ -23,7 +23,7 @@ class Reader:
     def __init__(self, pieces: Sequence[Piece], dtype: np.dtype) -> None:
         self.pieces = list(pieces)
         self.dtype = dtype
-        self.sample_shape = self.pieces[0].shape[1:]
+        self.sample_shape = next((p for p in self.pieces if len(p)), self.pieces[0]).shape[1:]
         self.starts = np.cumsum([0, *map(len, self.pieces)], dtype=np.int64)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -55,8 +55,8 @@ class Piece:
             row, slot = int(rows[first]), int(slots[first])
             self.read_into(row, row + end - first, out[slot : slot + end - first])
 
-    def uneven(self) -> "Piece":
-        """These rows as a 1-D piece of objects, each an array of its own length, if lengths can differ."""
+    def uneven(self, dtype: np.dtype | None = None) -> "Piece":
+        """These rows as objects, each a `dtype` array of its own length, if lengths can differ."""
         return self
 
     def close(self) -> None:
