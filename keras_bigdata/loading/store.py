@@ -97,7 +97,9 @@ class Store:
         target, held = target_rows(self.rows, self.cached_row_bytes, self.memory // 4), {}
         for name in self._fitting:
             array = self.arrays[name]
-            rows = max(target, _SMALLEST_LOT_BYTES // max(array._row_bytes, 1))
+            # A heavy array loads in the shuffle's own blocks, so that a rank reads no more than its share.
+            light = array._row_bytes * 8 < self.row_bytes
+            rows = max(target, _SMALLEST_LOT_BYTES // max(array._row_bytes, 1)) if light else target
             edges = block_edges(array._starts, grains(array), rows)
             held[name] = Held(array, edges[:-1], edges[1:], 1, BufferPool(0))
         return held
