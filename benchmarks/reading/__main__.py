@@ -1,0 +1,85 @@
+import argparse
+import json
+import os
+import statistics
+import warnings
+
+from benchmarks.reading import contenders, fitting
+from benchmarks.reading.cases import CASES
+from benchmarks.reading.data import ROOT
+from benchmarks.reading.measuring import in_child, rate, shuffle_quality
+
+FIT_CASES = ("video", "few", "gzip-1", "gzip-64")
+
+
+def interleaved(case, runs, rounds):
+    """Each run's median speed and largest RSS, with the runs taking turns."""
+    results = {name: [] for name in runs}
+    if not case.cold:
+        case.data.warm()
+    for _ in range(rounds):
+        for name, run in runs.items():
+            if case.cold:
+                case.data.chill()
+            results[name].append(in_child(*run))
+    return {
+        name: {"rate": statistics.median(r["rate"] for r in found), "rss": max(r["rss"] for r in found)}
+        for name, found in results.items()
+    }
+
+
+def quality(case):
+    loader = contenders.ours(case)
+    return {"quality": shuffle_quality(loader, case.data.labels) if "window" in repr(loader) else None}
+
+
+def measure(case, arguments):
+    seconds = arguments.seconds
+    if arguments.fit:
+        runs = {
+            name: (fitting.fit_rate, case, feed, seconds, arguments.width)
+            for name, feed in fitting.FEEDS.items()
+        }
+    else:
+        runs = {name: (rate, case, contenders.CONTENDERS[name], seconds) for name in ("ours", *case.peers)}
+        runs["limit"] = (lambda: {"rate": contenders.limit(case, seconds / 2)},)
+    if arguments.only:
+        runs = {name: run for name, run in runs.items() if any(map(name.startswith, arguments.only))}
+    return {"title": case.title, "runs": interleaved(case, runs, arguments.rounds), **in_child(quality, case)}
+
+
+def report(result, case):
+    runs = result["runs"]
+    mixing = f" (shuffle quality {result['quality']:.2f})" if result["quality"] else ""
+    print(f"{case.title}, memory={case.memory / 1e6:.0f}MB{mixing}")
+    for name, run in runs.items():
+        ratio = f"{runs['ours']['rate'] / run['rate']:8.2f}x" if "ours" in runs else ""
+        rss = "" if name == "limit" else f"{run['rss']:7,.0f} MB"
+        print(f"  {name:18}{run['rate']:14,.0f} /s{ratio}{rss}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description="Samples a second, our speed over each other's, and peak RSS."
+    )
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}")
+    parser.add_argument("--fit", choices=["jax", "torch"], help="measure inside fit on this backend")
+    parser.add_argument("--width", type=int, default=1024, help="of the model's layers")
+    parser.add_argument("--only", nargs="+", help="the contenders whose names start so")
+    parser.add_argument("--seconds", type=float, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    os.environ.update(KERAS_BACKEND=arguments.fit or "jax", TF_CPP_MIN_LOG_LEVEL="3")
+    warnings.simplefilter("ignore")
+    # Imported once here, and first used in the children.
+    for module in ("keras", "torch", "tensorflow", "grain") if arguments.fit or not arguments.only else ():
+        __import__(module)
+    for name in arguments.cases or (FIT_CASES if arguments.fit else CASES):
+        case = CASES[name]
+        case.data.build()
+        result = measure(case, arguments)
+        report(result, case)
+        (ROOT / f"result.{arguments.fit or 'alone'}.{name}.json").write_text(json.dumps(result))
+
+
+main()
