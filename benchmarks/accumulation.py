@@ -31,7 +31,7 @@ def mlp(width, depth, **options):
 MODELS = {
     "12 small layers": lambda: mlp(16, 12),
     "3 million weights": lambda: mlp(1024, 3),
-    "video": lambda: video_model((4, 32, 32, 3)),
+    "video": lambda: video_model((2, 32, 32, 3)),
 }
 
 

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from keras_bigdata.callbacks import ExactAccumulation
+from tests.training.accumulation.conftest import quick_compiles  # noqa: F401
 from tests.training.accumulation.helpers import (
     BACKEND,
     BIG,
@@ -62,6 +63,24 @@ def test_a_custom_train_step_with_an_optimizer_of_its_own():
     model = network(Custom)
     model.parts = {"main": accumulating()}
     train(None, MICRO, model=model, xy=data(45), compile={"loss": None}, callbacks=[ExactAccumulation()])
+    assert distance(model, big_batch(45)) < 1e-5
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="a TensorFlow habit")
+def test_a_train_step_that_is_already_a_traced_function():
+    import tensorflow as tf
+
+    class Traced(keras.Model):
+        @tf.function(reduce_retracing=True)
+        def train_step(self, batch):
+            hand_step(self, self.optimizer, *batch)
+            return {}
+
+    model = train(accumulating(sgd(learning_rate=0.0)), MICRO, model=network(Traced), xy=data(45), epochs=1)
+    model.optimizer.learning_rate = 0.1
+    model.fit(
+        *data(45), batch_size=MICRO, epochs=2, shuffle=False, verbose=0, callbacks=[ExactAccumulation()]
+    )
     assert distance(model, big_batch(45)) < 1e-5
 
 

@@ -36,7 +36,8 @@ def count_samples(model: Any) -> None:
         return
     backend = window_class()
     count = backend.sample_counter()
-    train_step = model.train_step
+    # A step that is itself a tf.function would reuse a trace made without the count.
+    train_step = getattr(model.train_step, "python_function", model.train_step)
 
     @backend.untraced
     def announce(data: Any) -> None:

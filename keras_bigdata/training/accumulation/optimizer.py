@@ -10,7 +10,7 @@ from keras.optimizers import LossScaleOptimizer, Optimizer
 
 from keras_bigdata.training.accumulation import keras_private
 from keras_bigdata.training.accumulation.counting import running_batch
-from keras_bigdata.training.accumulation.window import window_class
+from keras_bigdata.training.accumulation.window import Window, window_class
 
 # Covers the config and the order of `variables`.
 FORMAT = 1
@@ -58,8 +58,8 @@ class GradientAccumulation(LossScaleOptimizer):
             )
         updater = _with_loss_scale(_plain_optimizer(optimizer), loss_scale)
         Optimizer.__init__(self, learning_rate=0.0, name=name)
-        self._window = window_class()(updater, int(steps))
-        self.inner_optimizer = updater.inner_optimizer if self.loss_scale else updater
+        self._window: Window = window_class()(updater, int(steps))
+        self.inner_optimizer: Any = updater.inner_optimizer if self.loss_scale else updater
 
     @property
     def steps(self) -> int:

@@ -2,7 +2,7 @@ import keras
 import pytest
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
 def quick_compiles():
     """Optimizing these tiny programs takes XLA far longer than running them."""
     if keras.backend.backend() != "jax":

@@ -32,6 +32,7 @@ def outcome(tmp_path_factory):
         env={
             **os.environ,
             "JAX_NUM_CPU_DEVICES": "2",
+            "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
             "CUDA_VISIBLE_DEVICES": "",
             "GLOO_SOCKET_IFNAME": "lo",
         },
