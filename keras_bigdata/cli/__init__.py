@@ -1,0 +1,1 @@
+"""The keras-bigdata command: inspect, check and repack."""

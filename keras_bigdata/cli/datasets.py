@@ -1,0 +1,198 @@
+"""From the paths on a command line to sets of files that belong together, and their arrays."""
+
+import argparse
+import glob
+import os
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from keras_bigdata.arrays.disk_array import DiskArray
+from keras_bigdata.arrays.opening import open_array
+from keras_bigdata.arrays.paths import expand
+from keras_bigdata.formats import npz
+from keras_bigdata.formats.detect import identify
+from keras_bigdata.formats.entry import Entry, pick
+from keras_bigdata.formats.table import SUFFIXES
+from keras_bigdata.storage.errors import DataError
+from keras_bigdata.storage.files import File
+
+_DEFAULTS = {"dtype": None, "shape": None, "offset": 0, "astype": None, "sample_axis": 0, "stack": False}
+# Among more files than this, names alone decide which belong together.
+_MOST_COMPARED = 200
+# This many keys that differ only in a number are taken for one sample each.
+_FEWEST_STACKED = 50
+
+
+def options_of(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The options of `open_array` that the command line sets."""
+    return {
+        name: vars(arguments)[name] for name, usual in _DEFAULTS.items() if vars(arguments)[name] != usual
+    }
+
+
+@contextmanager
+def noting_warnings(notes: list[str]) -> Iterator[None]:
+    """Put warnings in a report, where Python would print them with a line of our source."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            yield
+        finally:
+            notes += dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning)
+
+
+class Dataset:
+    """Files that `open_array` reads as one. The first that opens stands for all in `entries`."""
+
+    def __init__(self, files: list[str], options: dict[str, Any], source: str | None = None) -> None:
+        self.files, self.options = files, options
+        self.source = source or (files[0] if len(files) == 1 else _as_glob(files))
+        self.format: str | None = None
+        self.entries: Mapping[str, Entry] = {}
+        self.problem: str | None = None
+        self._stacked: dict[str, str] = {}
+        self._keys: list[str] = []
+        for path in files:
+            try:
+                self.format, self.entries = identify(File(path), raw="dtype" in options)
+                listing = self.entries
+                self._keys = listing.leaves() if isinstance(listing, npz.Members) else list(listing)
+            except DataError as error:
+                self.problem = self.problem or str(error)
+                continue
+            self.problem = None
+            if self.format == "raw":
+                self._keys = [""]
+            elif not self._keys:
+                self.problem = f"{path} holds no array. Check that it is the right file."
+            break
+
+    @property
+    def name(self) -> str:
+        return self.source if isinstance(self.source, str) else f"{self.files[0]} to {self.files[-1]}"
+
+    def keys(self, wanted: list[str]) -> list[str]:
+        """`wanted`, or else every key, with one pattern for a long run of numbered ones."""
+        if wanted or self.problem:
+            return [] if self.problem else wanted
+        if len(self.files) > 1 or self.format not in ("hdf5", "npz"):
+            return self._keys
+        runs = defaultdict(list)
+        for key in self._keys:
+            runs[re.sub(r"\d+", "*", key)].append(key)
+        keys = []
+        for pattern, run in runs.items():
+            if len(run) >= _FEWEST_STACKED and self._is_stack(pattern, run):
+                self._stacked[pattern] = run[0]
+                keys.append(pattern)
+            else:
+                keys += run
+        return keys
+
+    def _is_stack(self, pattern: str, run: list[str]) -> bool:
+        entries = [self.entries[key] for key in run[:: len(run) // _FEWEST_STACKED]]
+        if any(entry.problem for entry in entries) or len({(e.shape, e.dtype) for e in entries}) > 1:
+            return False
+        with suppress(DataError), noting_warnings([]):
+            return len(open_array(self.files, pattern, stack=True)) == len(run)
+        return False
+
+    def entry(self, key: str) -> Entry | None:
+        """How the first file stores `key`, if it says."""
+        with suppress(DataError):
+            return pick(self.entries, self._stacked.get(key, key), self.files[0])[0]
+        return None
+
+    def is_single_value(self, key: str) -> bool:
+        """Whether `key` is a note such as a name or a version, which has no rows."""
+        entry = None if self.options_for(key).get("stack") else self.entry(key)
+        return entry is not None and not entry.shape and not entry.problem
+
+    def options_for(self, key: str) -> dict[str, Any]:
+        return {**self.options, "stack": True} if key in self._stacked else self.options
+
+    def open(self, key: str, files: list[str] | None = None) -> DiskArray:
+        return open_array(files or self.files, key or None, **self.options_for(key))
+
+    def signature(self) -> Hashable:
+        """What files must share to be shards of the same arrays."""
+        if self.problem:
+            return self.files[0]
+        entries = [self.entries[key] for key in self._keys[:20] if key in self.entries]
+        axis = self.options.get("sample_axis", 0)
+        return self.format, tuple((each.key, _sample_shape(each, axis), each.dtype.kind) for each in entries)
+
+
+def find_datasets(paths: list[str], options: dict[str, Any], *, compare: bool = False) -> list[Dataset]:
+    """The datasets of each folder or glob, then those among the files that were named one by one.
+
+    Files whose names differ only in numbers belong together; with `compare`, named ones must also look alike.
+    """
+    datasets, named = [], []
+    for path in paths:
+        if os.path.isfile(os.path.expanduser(path)):
+            named.append(os.path.expanduser(path))
+            continue
+        try:
+            files = expand(path)
+        except DataError as error:
+            datasets.append(missing := Dataset([], options, path))
+            missing.problem = str(error)
+            continue
+        groups = _by_name(files, options)
+        singles = [group[0] for group in groups if len(group) == 1]
+        groups = [group for group in groups if len(group) > 1] + _by_content(singles, options)
+        whole = len(groups) == 1 and len(files) > 1
+        datasets += [Dataset(files, options, path)] if whole else [Dataset(each, options) for each in groups]
+        datasets += [Dataset([table], {}) for table in _tables_in(path) if table not in files]
+    for group in _by_name(named, options):
+        parts = _by_content(group, options) if compare and not options.get("stack") else [group]
+        datasets += [Dataset(part, options) for part in parts]
+    return datasets
+
+
+def _tables_in(path: str) -> list[str]:
+    """A folder's tables, which `open_array` leaves out of its array."""
+    folder = os.path.expanduser(path)
+    names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
+    return [os.path.join(folder, n) for n in names if n.lower().endswith(SUFFIXES) and n[0] not in ".~"]
+
+
+def _by_name(files: list[str], options: dict[str, Any]) -> list[list[str]]:
+    groups = defaultdict(list)
+    for path in files:
+        groups[_suffix(path) if options.get("stack") else _pattern(path)].append(path)
+    return list(groups.values())
+
+
+def _by_content(files: list[str], options: dict[str, Any]) -> list[list[str]]:
+    groups = defaultdict(list)
+    for path in files:
+        few = 1 < len(files) <= _MOST_COMPARED
+        groups[_suffix(path), Dataset([path], options).signature() if few else None].append(path)
+    return list(groups.values())
+
+
+def _sample_shape(entry: Entry, axis: int) -> tuple[int, ...]:
+    return tuple(size for at, size in enumerate(entry.shape) if at != axis % len(entry.shape))
+
+
+def _suffix(path: str) -> str:
+    return os.path.splitext(path)[1].lower()
+
+
+def _pattern(path: str) -> str:
+    stem, suffix = os.path.splitext(os.path.basename(path))
+    return os.path.join(glob.escape(os.path.dirname(path)), re.sub(r"\d+", "*", glob.escape(stem)) + suffix)
+
+
+def _as_glob(files: list[str]) -> str | list[str]:
+    """A glob that gives exactly these files, if there is one."""
+    with suppress(DataError):
+        if set(map(os.path.abspath, expand(_pattern(files[0])))) == set(map(os.path.abspath, files)):
+            return _pattern(files[0])
+    return files

@@ -1,0 +1,114 @@
+"""`keras-bigdata inspect`: what files hold, from their headers alone."""
+
+import argparse
+import json
+import os
+from contextlib import suppress
+from typing import Any
+
+from keras_bigdata.arrays.disk_array import DiskArray
+from keras_bigdata.cli.datasets import Dataset, find_datasets, noting_warnings, options_of
+from keras_bigdata.cli.display import Display, counted
+from keras_bigdata.loading.loader import Loader
+from keras_bigdata.order.orders import WindowShuffle
+from keras_bigdata.storage.errors import DataError
+from keras_bigdata.storage.sizes import format_bytes
+
+_ARRAYS_SHOWN = 40
+
+
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    reports: list[dict[str, Any]] = []
+    for dataset in find_datasets(arguments.paths, options_of(arguments), compare=True):
+        size = 0
+        with suppress(OSError):
+            size = sum(map(os.path.getsize, dataset.files))
+        arrays = [_describe(dataset, key, arguments.memory) for key in dataset.keys(arguments.key)]
+        about = {"name": dataset.name, "files": dataset.files, "format": dataset.format}
+        reports.append({**about, "stored_bytes": size, "error": dataset.problem, "arrays": arrays})
+    errors = [part["error"] for report in reports for part in (report, *report["arrays"])]
+    return {"ok": not any(errors), "memory": arguments.memory, "datasets": reports}
+
+
+def _describe(dataset: Dataset, key: str, memory: int) -> dict[str, Any]:
+    entry = dataset.entry(key)
+    report: dict[str, Any] = {
+        "key": key,
+        "shape": entry and entry.shape,
+        "dtype": entry and str(entry.dtype),
+        "chunks": entry and entry.chunks,
+        "compression": entry and entry.compression,
+        **dict.fromkeys(("bytes", "shuffle", "python", "error")),
+        "warnings": [],
+    }
+    if dataset.is_single_value(key):
+        return report
+    with noting_warnings(report["warnings"]):
+        try:
+            with dataset.open(key) as array:
+                report.update(shape=array.shape, dtype=str(array.dtype), bytes=len(array) * array._row_bytes)
+                report.update(shuffle=_shuffle(array, memory), python=_python(dataset, key))
+        except DataError as error:
+            report["error"] = str(error)
+            if dataset.format == "raw":
+                report["error"] += " Here they are --dtype and --shape."
+    return report
+
+
+def _shuffle(array: DiskArray, memory: int) -> dict[str, Any] | None:
+    """What a Loader picks for shuffle=True, asked of a real one."""
+    if not len(array):
+        return None
+    with Loader(array, memory=memory, pad_to="longest" if _is_ragged(array) else None) as loader:
+        shuffle, order = loader._run.shuffle, loader._run.order
+    row_bytes = max(array._row_bytes, 1)
+    report = {"kind": shuffle.kind, "row_bytes": row_bytes}
+    if not isinstance(order, WindowShuffle):
+        return {**report, "cost": f"full shuffle; a sample is one read of {format_bytes(row_bytes)}"}
+    block_rows = array._block_bytes // row_bytes
+    mixed = f"{order.width:,} of {order.blocks:,} blocks" if order.width < order.blocks else "all rows"
+    cost = f"window shuffle over {mixed} at a time, in {format_bytes(order.most_rows * row_bytes)}; "
+    cost += f"a sample alone costs a block of {counted(block_rows, 'row')}, decoded once a pass"
+    blocks = {"block_rows": block_rows, "blocks": order.blocks, "blocks_mixed": order.width}
+    return {**report, **blocks, "window_bytes": shuffle.window, "cost": cost}
+
+
+def _is_ragged(array: DiskArray) -> bool:
+    return array.dtype.hasobject and getattr(array[0], "ndim", 0) > 0
+
+
+def _python(dataset: Dataset, key: str) -> str:
+    def literal(value: object) -> str:
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, str | list) else repr(value)
+
+    words = [literal(dataset.source), *([literal(key)] if key else [])]
+    words += [f"{name}={literal(value)}" for name, value in dataset.options_for(key).items()]
+    return f"kbd.open_array({', '.join(words)})"
+
+
+def show(report: dict[str, Any]) -> None:
+    display = Display()
+    for dataset in report["datasets"]:
+        display.heading(dataset)
+        arrays = dataset["arrays"][:_ARRAYS_SHOWN]
+        display.table(
+            ("key", "shape", "dtype", "size", "chunks", "compression"),
+            (_cells(array) for array in arrays if array["shape"] is not None),
+        )
+        for array in arrays:
+            if array["python"]:
+                display.line(f"  {array['python']}", "cyan")
+            if array["shuffle"]:
+                display.line(f"    {array['shuffle']['cost']}")
+        if more := len(dataset["arrays"]) - len(arrays):
+            display.line(f"  and {counted(more, 'more array')}: see --json, or pick one with --key")
+        display.notes([dataset["error"]])
+        for array in dataset["arrays"]:
+            display.notes([array["error"]], array["warnings"])
+        display.line()
+
+
+def _cells(array: dict[str, Any]) -> list[str]:
+    size = None if array["bytes"] is None else format_bytes(array["bytes"])
+    cells = array["key"], str(array["shape"]), array["dtype"], size, array["chunks"], array["compression"]
+    return [str(cell or "-") for cell in cells]

@@ -1,0 +1,125 @@
+import json
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+import keras_bigdata as kbd
+
+X = np.arange(240 * 6, dtype="f4").reshape(240, 2, 3)
+
+
+def arrays_of(report):
+    return [array for dataset in report["datasets"] for array in dataset["arrays"]]
+
+
+def opened(array):
+    return eval(array["python"], {"kbd": kbd})[:]
+
+
+def test_hdf5_parts_are_one_dataset_with_chunks_and_the_loaders_shuffle(command):
+    for number, rows in zip((1, 2, 10), np.split(X, 3), strict=True):
+        with h5py.File(f"part_{number}.h5", "w") as file:
+            file.create_dataset("in/x", data=rows, chunks=(8, 2, 3), compression="gzip")
+            file["y"], file["version"] = np.zeros(80, "i1"), 3
+    for paths in ("part_*.h5", ".", "part_1.h5 part_10.h5 part_2.h5"):
+        code, report = command(f"inspect --json --memory 8kB {paths}")
+        x, version, y = arrays_of(report)
+        assert (code, report["datasets"][0]["format"], len(report["datasets"][0]["files"])) == (0, "hdf5", 3)
+        assert (x["key"], x["shape"], x["dtype"]) == ("in/x", [240, 2, 3], "float32")
+        assert (x["chunks"], x["compression"], version["shape"]) == ([8, 2, 3], "gzip", [])
+        assert (x["shuffle"]["kind"], y["shuffle"]["kind"]) == ("window", "global")
+        assert (x["shuffle"]["blocks"], x["shuffle"]["blocks_mixed"]) == (30, 2000 // (8 * 24))
+        assert np.array_equal(opened(x), X)
+    code, text = command("inspect part_*.h5")
+    for expected in (
+        "hdf5, 3 files",
+        "(240, 2, 3)",
+        "gzip",
+        "window shuffle",
+        'kbd.open_array("part_*.h5", "y")',
+    ):
+        assert expected in text
+
+
+def test_each_printed_line_opens_its_array_in_a_mixed_folder(command):
+    folder = Path("my [data] é")
+    folder.mkdir()
+    for number in (1, 2):
+        np.save(folder / f"x_{number}.npy", X[:5] + number)
+        np.save(folder / f"y_{number}.npy", X[:5] - number)
+    np.save(folder / "dict.npy", {"[bold]a": X, "note": None})
+    np.savez_compressed(folder / "z.npz", b=X[:7], c={"d": X[:9]})
+    (folder / "labels.pkl").write_bytes(pickle.dumps([1, 2, 3]))
+    (folder / "splits.csv").write_text("split\ntrain\n")
+    code, report = command("inspect --json", folder)
+    found = [opened(array) for array in arrays_of(report) if array["python"]]
+    pairs = [np.concatenate([X[:5] + sign, X[:5] + 2 * sign]) for sign in (1, -1)]
+    assert code == 0 and len(found) == 7
+    for expected in (*pairs, X, X[:7], X[:9], [1, 2, 3], ["train"]):
+        assert any(np.array_equal(array, expected) for array in found)
+    assert "[bold]a" in command("inspect", folder)[1]
+
+
+def test_raw_files_need_their_description(command):
+    X.tofile("x.npy")
+    code, text = command("inspect x.npy")
+    assert code == 1 and "--dtype" in text
+    code, report = command("inspect x.npy --json --dtype float32 --shape -1,2,3")
+    assert code == 0 and np.array_equal(opened(arrays_of(report)[0]), X)
+
+
+def test_numbered_keys_are_shown_as_one_stack(command):
+    with h5py.File("a.h5", "w") as file:
+        for number in range(60):
+            file[f"clips/clip{number}"] = X[number]
+    (array,) = arrays_of(command("inspect a.h5 --json")[1])
+    assert np.array_equal(opened(array), X[:60])
+
+
+def test_a_bad_path_fails_the_command_but_the_rest_is_reported(command):
+    np.save("good.npy", X)
+    Path("page.h5").write_text("<!DOCTYPE html><html></html>")
+    code, report = command("inspect --json missing.npy good.npy page.h5")
+    errors = {dataset["name"]: dataset["error"] for dataset in report["datasets"]}
+    assert (code, report["ok"], errors["good.npy"]) == (1, False, None)
+    assert "missing.npy" in errors["missing.npy"] and "web page" in errors["page.h5"]
+    assert command("inspect good.npy --key nope")[0] == 1
+
+
+@pytest.mark.parametrize("line", ["", "inspect", "inspect a --shape x", "inspect a --dtype no", "repack a"])
+def test_wrong_arguments_exit_with_2(command, line):
+    with pytest.raises(SystemExit) as caught:
+        command(line)
+    assert caught.value.code == 2
+
+
+def test_real_files_are_described_or_refused_without_a_crash(command, public_files):
+    report = command("inspect --json", *sorted(public_files.iterdir()))[1]
+    by_name = {os.path.basename(dataset["name"]): dataset for dataset in report["datasets"]}
+    assert by_name["matlab_chelsea_uint8.npy"]["arrays"][0]["shape"] == [300, 451, 3]
+    assert any("lzo" in (array["error"] or "").lower() for array in by_name["Tables_lzo1.h5"]["arrays"])
+
+
+def test_the_module_runs_without_any_framework(tmp_path):
+    np.save(tmp_path / "é.npy", X)
+    environment = {
+        **os.environ,
+        "PYTHONPATH": str(Path(kbd.__file__).parents[1]),
+        "PYTHONIOENCODING": "ascii",
+    }
+    outputs = []
+    for extra in (["--json"], []):
+        words = [sys.executable, "-X", "importtime", "-m", "keras_bigdata", "inspect", "é.npy", *extra]
+        done = subprocess.run(
+            words, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True
+        )
+        imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+        assert "numpy" in imported and not imported & {"keras", "jax", "tensorflow", "torch", "h5py"}
+        outputs.append(done.stdout)
+    assert json.loads(outputs[0])["ok"] and "(240, 2, 3)" in outputs[1]
