@@ -14,6 +14,7 @@ from keras_bigdata.formats.indexable import row_layout
 from keras_bigdata.formats.piece import Piece
 from keras_bigdata.storage.errors import DataError
 from keras_bigdata.storage.files import File
+from keras_bigdata.storage.inflating import inflate_chunks
 
 # Chunks are decoded this many bytes at a time: few calls, little scratch memory, and still in the CPU's cache.
 _STEP_BYTES = 1 << 20
@@ -164,10 +165,10 @@ class Chunked(Piece):
         else:
             stored = np.empty(int(sizes.sum()), np.uint8)
             self.file.gather(offsets, sizes, stored)
-            self._decode(stored.data, np.cumsum(sizes).tolist(), skipped, numbers, out)
+            self._decode(stored.data, sizes, skipped, numbers, out)
 
     def _decode(
-        self, stored: memoryview, ends: list[int], skipped: np.ndarray, numbers: np.ndarray, out: np.ndarray
+        self, stored: memoryview, sizes: np.ndarray, skipped: np.ndarray, numbers: np.ndarray, out: np.ndarray
     ) -> None:
         codes, size, itemsize = self._codes, self._chunk_bytes, self._stored.itemsize
         usual = not skipped.any()
@@ -177,18 +178,14 @@ class Chunked(Piece):
             codes = codes[1:]
         plain = np.empty_like(out) if shuffled and itemsize > 1 else out
         target = plain.reshape(-1).data
-        begin = at = 0
-        try:
-            if usual and codes == (filters.GZIP,):
-                for end in ends:
-                    target[at : at + size] = filters.inflate(stored[begin:end], size)
-                    begin, at = end, at + size
-            else:
-                for end, mask in zip(ends, skipped.tolist(), strict=True):
+        if not (usual and codes == (filters.GZIP,) and inflate_chunks(stored, sizes, target)):
+            begin = at = 0
+            try:
+                for end, mask in zip(np.cumsum(sizes).tolist(), skipped.tolist(), strict=True):
                     target[at : at + size] = filters.undo(stored[begin:end], codes, mask, size, itemsize)
                     begin, at = end, at + size
-        except filters.BadChunk as error:
-            raise self._damaged(int(numbers[at // size]), str(error)) from None
+            except filters.BadChunk as error:
+                raise self._damaged(int(numbers[at // size]), str(error)) from None
         if plain is not out:
             filters.unshuffle(plain, out, itemsize)
 

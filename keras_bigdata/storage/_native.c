@@ -1,4 +1,4 @@
-/* Loops that run without the GIL: many positional reads in one call, and the Feistel permutation.
+/* Loops that run without the GIL: many positional reads or inflations in one call, and the permutation.
  *
  * A thread that gives the GIL up waits up to 5 ms to get it back from a busy training loop, so what
  * matters is the number of calls. Reads report only success or failure: on failure the caller does
@@ -171,6 +171,36 @@ static PyObject *read_ranges(PyObject *module, PyObject *args) {
     return PyBool_FromLong(good);
 }
 
+/* The three functions are libdeflate's, which storage/inflating.py finds in the `deflate` package. */
+static PyObject *inflate_chunks(PyObject *module, PyObject *args) {
+    unsigned long long functions[3];
+    Py_buffer stored, sizes, out;
+    if (!PyArg_ParseTuple(args, "(KKK)y*y*w*", functions, functions + 1, functions + 2, &stored, &sizes, &out))
+        return NULL;
+    void *(*create)(void) = (void *(*)(void))(uintptr_t)functions[0];
+    int (*inflate)(void *, const void *, size_t, void *, size_t, size_t *) =
+        (int (*)(void *, const void *, size_t, void *, size_t, size_t *))(uintptr_t)functions[1];
+    void (*destroy)(void *) = (void (*)(void *))(uintptr_t)functions[2];
+    Py_ssize_t count = sizes.len / 8, plain = count ? out.len / count : 0, used = 0;
+    int good;
+    Py_BEGIN_ALLOW_THREADS
+    void *state = create();
+    good = state != NULL;
+    for (Py_ssize_t i = 0; good && i < count; i++) {
+        int64_t size = ((const int64_t *)sizes.buf)[i];
+        /* With nowhere to report a length, libdeflate succeeds only if the chunk fills its place exactly. */
+        good = size >= 0 && size <= stored.len - used &&
+               inflate(state, (char *)stored.buf + used, size, (char *)out.buf + i * plain, plain, NULL) == 0;
+        if (good) used += size;
+    }
+    if (state) destroy(state);
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&stored);
+    PyBuffer_Release(&sizes);
+    PyBuffer_Release(&out);
+    return PyBool_FromLong(good);
+}
+
 /* order/permutation.py defines this permutation; the two must agree bit for bit. */
 static inline uint64_t shifted(uint64_t half, uint64_t other, uint64_t key, uint64_t size) {
     uint64_t hash = (other + key) * 0xBF58476D1CE4E5B9ULL;
@@ -211,6 +241,7 @@ static PyObject *permute(PyObject *module, PyObject *args) {
 static PyMethodDef methods[] = {
     {"read_rows", read_rows, METH_VARARGS, "read_rows(table, names, rows, row_bytes, out) -> success"},
     {"read_ranges", read_ranges, METH_VARARGS, "read_ranges(source, offsets, sizes, out) -> success"},
+    {"inflate_chunks", inflate_chunks, METH_VARARGS, "inflate_chunks(functions, stored, sizes, out) -> success"},
     {"permute", permute, METH_VARARGS, "permute(values, n, high, low, keys), in place"},
     {NULL, NULL, 0, NULL},
 };
