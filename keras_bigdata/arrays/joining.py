@@ -1,115 +1,142 @@
-"""Matching the lines of a table to files, by name."""
+"""Labels from a table, joined to samples on the table's `file` column."""
 
 import os
-import posixpath
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from keras_bigdata.arrays.disk_array import DiskArray
-from keras_bigdata.formats.piece import Piece, Values
+from keras_bigdata.formats.entry import listed
+from keras_bigdata.formats.piece import Values
 from keras_bigdata.formats.stack import Stack
-from keras_bigdata.formats.table import Column
 from keras_bigdata.storage.errors import DataError
 
 
-def _parts(name: str) -> list[str]:
-    # macOS stores an accent apart from its letter, and Windows writes backslashes.
-    return posixpath.normpath(unicodedata.normalize("NFC", name).replace("\\", "/")).split("/")
+def joined_on_file(lead: DiskArray, labels: DiskArray) -> DiskArray | None:
+    """The table columns `labels` in the order of `lead`; None where the tables' own order is all there is."""
+    columns: list[Any] = labels._pieces
+    stacks = [piece for piece in lead._pieces if isinstance(piece, Stack)]
+    unnamed = [column.table for column in columns if column.table.file_column() is None]
+    if stacks and unnamed:
+        raise DataError(
+            f"{unnamed[0].path} has no column 'file', so nothing says which sample a line belongs to. Name "
+            f"the column of file names 'file'; the columns are {listed(unnamed[0].names)}."
+        )
+    if unnamed or not lead.files or lead.files == labels.files:
+        return None
+    lines = _Lines(columns)
+    values = labels[:]
+    rows = _of_samples(stacks, lines, values) if stacks else _of_shards(lead, lines)
+    return None if rows is None else DiskArray([Values(values[rows], columns[0].path)], dtype=labels.dtype)
 
 
-class Finder:
-    """Finds a path by as much of its end as a table gives: with or without folders and suffix, in any case."""
+class _Lines:
+    """The lines of the tables, found by the file that they name."""
 
-    def __init__(self, paths: Sequence[str]) -> None:
-        self._paths = paths
-        self._parts = [_parts(path) for path in paths]
-        self._by_name: dict[str, list[int]] = {}
-        for place, parts in enumerate(self._parts):
-            for name in {parts[-1].casefold(), posixpath.splitext(parts[-1])[0].casefold()}:
-                self._by_name.setdefault(name, []).append(place)
-        self._by_folder: dict[str, dict[str, list[int]]] = {}
+    def __init__(self, columns: list[Any]) -> None:
+        self.tables = [column.table for column in columns]
+        self.path = self.tables[0].path
+        self.cells = [cell for table in self.tables for cell in table.text(table.file_column())]
+        self._places = [(table, row) for table in self.tables for row in range(len(table))]
+        self._indexes: dict[int, tuple[dict[str, list[int]], list[int]]] = {}
 
-    def find(self, name: str) -> list[int]:
-        """The places of the paths that fit `name` best."""
-        wanted = _parts(name)
-        last = wanted[-1].casefold()
-        found = self._by_name.get(last, [])
-        if len(found) > 1 and len(wanted) > 1:
-            if last not in self._by_folder:
-                folders = self._by_folder[last] = {}
-                for place in found:
-                    folders.setdefault("".join(self._parts[place][-2:-1]).casefold(), []).append(place)
-            found = self._by_folder[last].get(wanted[-2].casefold(), found)
-        if len(found) <= 1:
-            return found
-        fits = [self._fit(wanted, self._parts[place]) for place in found]
-        best = max(fits)
-        return [place for place, fit in zip(found, fits, strict=True) if fit == best]
+    def where(self, line: int) -> str:
+        table, row = self._places[line]
+        return str(table.where(row))
 
-    def fit(self, name: str, place: int) -> tuple[int, bool]:
-        return self._fit(_parts(name), self._parts[place])
-
-    @staticmethod
-    def _fit(wanted: list[str], parts: list[str]) -> tuple[int, bool]:
-        """How many folders agree, counted from the file, and whether the name's letters do exactly."""
-        folders = os.path.commonprefix([wanted[-2::-1], parts[-2::-1]])
-        return len(folders), parts[-1].startswith(wanted[-1])
+    def about(self, path: str) -> list[int]:
+        """The lines whose cell is the longest tail of `path`; failing that, suffix and case are ignored."""
+        name = _plain(path)
+        for number, (of_cell, of_path) in enumerate(_SPELLINGS):
+            if number not in self._indexes:
+                index: dict[str, list[int]] = {}
+                for line, cell in enumerate(self.cells):
+                    index.setdefault(of_cell(_plain(cell)), []).append(line)
+                self._indexes[number] = index, sorted({cell.count("/") + 1 for cell in index}, reverse=True)
+            index, depths = self._indexes[number]
+            parts = of_path(name).split("/")
+            for depth in depths:
+                if lines := index.get("/".join(parts[-depth:])):
+                    return lines
+        return []
 
 
-def joined(column: Column, lead: DiskArray) -> Piece:
-    """The column's values in the order of `lead`'s rows. A table that names their files is never trusted to be in it."""
-    table, stacks = column.table, [piece for piece in lead._pieces if isinstance(piece, Stack)]
-    heading = table.file_column()
-    if heading is None:
-        if stacks:
+def _plain(path: str) -> str:
+    name = unicodedata.normalize("NFC", path).replace("\\", "/")
+    while name.startswith(("./", "../", "/")):
+        name = name.partition("/")[2]
+    return name
+
+
+def _stem(name: str) -> str:
+    stem, suffix = os.path.splitext(name)
+    return name if suffix[1:].isdigit() else stem
+
+
+_SPELLINGS: list[tuple[Callable[[str], str], Callable[[str], str]]] = [
+    (str, str),
+    (str, _stem),
+    (_stem, _stem),
+    (lambda name: _stem(name).casefold(), lambda name: _stem(name).casefold()),
+]
+
+
+def _of_samples(stacks: list[Stack], lines: _Lines, values: np.ndarray) -> list[int]:
+    rows = []
+    owners: dict[int, tuple[str, Stack, int]] = {}
+    folder = os.getcwd()
+    for stack in stacks:
+        for row, name in enumerate(stack.names):
+            path = os.path.join(folder, stack.path or "", name)
+            found = lines.about(path)
+            if not found:
+                example = f" (it has names such as {lines.cells[0]!r})" if lines.cells else ""
+                raise DataError(
+                    f"{stack.label(row)} has no line in {lines.path}{example}. Add its label there, or leave "
+                    "that sample out."
+                )
+            first = found[0]
+            for line in found[1:]:
+                if values[line] != values[first]:
+                    raise DataError(
+                        f"{lines.where(line)} gives {lines.cells[line]} the label {values[line]}, but "
+                        f"{lines.where(first)} gives it {values[first]}. Keep one line for each sample."
+                    )
+            owner, other, other_row = owners.setdefault(first, (path, stack, row))
+            if owner != path:
+                raise DataError(
+                    f"{lines.where(first)} names {lines.cells[first]}, which could be "
+                    f"{other.label(other_row)} or {stack.label(row)}. Write enough of the path to tell "
+                    "them apart."
+                )
+            rows.append(first)
+    return rows
+
+
+def _of_shards(lead: DiskArray, lines: _Lines) -> list[int] | None:
+    """Each file's lines: by their `row` column if there is one, else as they come."""
+    found = [lines.about(os.path.abspath(path)) for path in lead.files]
+    # The column may name other things, such as the images that the rows were made from.
+    if not any(found):
+        return None
+    numbers = None
+    if all("row" in table for table in lines.tables):
+        numbers = np.concatenate([table.integers("row") for table in lines.tables])
+    rows: list[int] = []
+    for path, count, own in zip(lead.files, np.diff(lead._file_starts).tolist(), found, strict=True):
+        if len(own) != count:
             raise DataError(
-                f"{table.path} has no column named file, so its lines cannot be matched to the samples, one "
-                f"in each of {lead._where()}. Add that column."
+                f"{lines.path} has {len(own):,} lines for {path}, which has {count:,} rows. Give each row a "
+                "line, or if each file is one sample, open them with stack=True."
             )
-        return column
-    if lead.files == [table.path] or not lead.files:
-        return column
-    names = [f"{s.path}/{name}" if s.keyed else name for s in stacks for name in s.names] or lead.files
-    finder, cells = Finder(names), table.text(heading)
-    owners: dict[int, list[int]] = {}
-    known = {cell: finder.find(cell) for cell in dict.fromkeys(cells) if cell}
-    for line, cell in enumerate(cells):
-        found = known.get(cell, [])
-        if len(found) > 1:
-            raise DataError(
-                f"{table.where(line)}: {cell!r} could be {names[found[0]]} or {names[found[1]]}. Write more of its path."
-            )
-        if found:
-            owners.setdefault(found[0], []).append(line)
-    if not owners and not stacks:
-        # The column names where the rows once came from, not the files that now hold them.
-        return column
-    sizes = [1] * len(names) if stacks else np.diff(lead._file_starts).tolist()
-    rows = table.integers("row") if "row" in table and not stacks else None
-    order = []
-    for place, (name, size) in enumerate(zip(names, sizes, strict=True)):
-        lines = owners.get(place, [])
-        if len(lines) > size:
-            # A table may cover other folders too, whose files have the same names.
-            fits = [finder.fit(cells[line], place) for line in lines]
-            best = max(fits)
-            lines = [line for line, fit in zip(lines, fits, strict=True) if fit == best]
-        if rows is not None:
-            lines.sort(key=rows.__getitem__)
-        if len(lines) != size:
-            raise DataError(_miscounted(column, name, lines, size))
-        order += lines
-    return Values(column.values[order], table.path)
-
-
-def _miscounted(column: Column, name: str, lines: list[int], size: int) -> str:
-    table = column.table
-    if not lines:
-        return f"{table.path} has no line for {name}. Add its {column.name!r}, or leave the file out."
-    numbers = ", ".join(str(table.lines[line]) for line in lines[:5]) + (", ..." if len(lines) > 5 else "")
-    return (
-        f"{table.path} has {len(lines):,} lines for {name} (lines {numbers}), which holds {size:,} "
-        f"sample{'s' * (size != 1)}. Give each sample one line."
-    )
+        if numbers is not None:
+            own = sorted(own, key=numbers.__getitem__)
+            if (wrong := np.flatnonzero(numbers[own] != np.arange(count))).size:
+                raise DataError(
+                    f"{lines.where(own[wrong[0]])} has row {numbers[own[wrong[0]]]:,} of {path}, where row "
+                    f"{wrong[0]:,} is due. Number each file's rows from 0, once each."
+                )
+        rows += own
+    return rows

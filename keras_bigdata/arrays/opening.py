@@ -1,145 +1,152 @@
-"""`open_array`: one or many files as one array."""
+"""`open_array`: from what the user has to a DiskArray."""
 
-import functools
 import operator
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from keras_bigdata.arrays import objects
 from keras_bigdata.arrays.disk_array import DiskArray
-from keras_bigdata.arrays.paths import expand, is_path
-from keras_bigdata.arrays.sources import Wanted, entry_of
+from keras_bigdata.arrays.paths import expand, is_path, natural_key
+from keras_bigdata.arrays.request import Keys, Request
+from keras_bigdata.arrays.shards import cast_dtype, joined
+from keras_bigdata.formats.entry import Entry, listed
 from keras_bigdata.formats.piece import Piece
-from keras_bigdata.formats.stack import Stack, holds
+from keras_bigdata.formats.stack import Stack
 from keras_bigdata.storage.errors import DataError
+from keras_bigdata.storage.files import File
+
+__all__ = ["as_array", "open_array"]
 
 
 def open_array(
     source: Any,
     key: str | None = None,
     *,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     shape: int | Sequence[int] | None = None,
     offset: int = 0,
-    astype: Any = None,
+    astype: DTypeLike | None = None,
     sample_axis: int = 0,
     stack: bool = False,
 ) -> DiskArray:
     """Open one or many files as one lazy array. The format comes from their content.
 
+    >>> frames = kbd.open_array("part_*.h5", "frames")
     >>> video = kbd.open_array("video.dat", dtype="uint8", shape=(-1, 60, 224, 224, 3))
-    >>> features = kbd.open_array("part_*.h5", "features")
+    >>> clips = kbd.open_array("clips/", stack=True)
 
     Args:
-        source: A path, a glob, a folder, a list of paths, an `np.memmap` or an `h5py.Dataset`.
-        key: An HDF5 path, an .npz member, a dict key or a table's column; "table/field" picks a field
-            of compound rows. It may be left out where there is just one array.
-        dtype, shape, offset: Describe a raw file, with -1 for the number of samples. Against a header
-            they are only checked.
-        astype: The dtype to cast rows to.
-        sample_axis: The axis that counts the samples; -1 for MATLAB.
-        stack: Each file, or each key that the pattern `key` matches, is one sample.
+        source: A path, glob, folder or list of paths, an `np.memmap` or an `h5py.Dataset`. Globs and
+            folders sort naturally (part_2 before part_10); a list keeps its order.
+        key: An HDF5 path, .npz member, dict key or table column; "table/field" picks a field of compound
+            rows. It may be left out where there is just one array.
+        dtype: With `shape` (-1 for the number of samples) and `offset`, describes each raw file. Against a
+            header the three are only checked.
+        astype: The dtype to cast to. Without it, files that differ are promoted if nothing is lost.
+        sample_axis: The stored axis that counts the samples: -1 for MATLAB v7.3.
+        stack: Each file, or each key that the pattern `key` matches, is one sample. Only the first is
+            opened now; a bad one is named when it is reached.
+
+    Raises:
+        DataError: A file is missing, damaged or not what the arguments say.
     """
     if key is not None and not isinstance(key, str):
-        raise TypeError(f"key={key!r} must be one name. Call open_array once for each array.")
+        if not isinstance(key, int):
+            raise TypeError(
+                f"key={key!r} is not a name. Give one key as text, and open each array on its own."
+            )
+        key = str(key)
     if stack and sample_axis:
-        raise ValueError(
-            "With stack=True the files count the samples, so sample_axis has no meaning. Drop one."
-        )
-    wanted = Wanted(
-        key, dtype, shape, operator.index(offset), operator.index(sample_axis), astype is not None
+        raise ValueError("With stack=True each file or key is one sample, so leave sample_axis out.")
+    sizes: Any = shape if shape is None or isinstance(shape, Sequence | np.ndarray) else [shape]
+    request = Request(
+        key, dtype, None if sizes is None else tuple(sizes), offset, operator.index(sample_axis)
     )
-    if isinstance(source, np.lib.npyio.NpzFile) and is_path(name := getattr(source.fid, "name", None)):
-        source = name
-    if isinstance(source, list | tuple) and not _are_paths(source):
-        source = _values(source)
-    if is_path(source) or isinstance(source, list | tuple):
+    if isinstance(source, Iterator):
+        # Path.glob and iterdir give their files in an order that depends on the disk.
+        source = list(source)
+        source = (
+            sorted(source, key=lambda path: natural_key(os.fspath(path))) if _is_paths(source) else source
+        )
+    if is_path(source) or _is_paths(source):
         paths = expand(source)
-        pieces = wanted.stacks(paths) if stack else [wanted.rows(path) for path in paths]
-    elif stack:
-        raise ValueError(f"stack=True needs files, not a {type(source).__name__}. Give a glob or a folder.")
-    elif isinstance(source, DiskArray) and astype is None and wanted == Wanted(None, None, None, 0, 0, False):
+        return _stacked(paths, request, astype) if stack else _concatenated(paths, request, astype)
+    h5py = sys.modules.get("h5py")
+    if h5py and isinstance(source, h5py.Group):
+        raise TypeError(
+            "An h5py file or group is not an array. Pass one of its datasets, or its path and a key."
+        )
+    if stack:
+        raise ValueError("stack=True makes a sample of each file or key, so it needs paths, not an array.")
+    if isinstance(source, DiskArray) and (key, astype, sample_axis) == (None, None, 0):
+        request.check(Entry(source._where(), "", source.shape, source.dtype), ())
         return source
-    elif type(source) is DiskArray and wanted == Wanted(None, None, None, 0, 0, True):
-        pieces = source._pieces
-    else:
-        pieces = [wanted.piece(*entry_of(source, key), sample_axis)]
-    return _joined(pieces, astype)
+    return _from_entries(
+        [(objects.entry(source), tuple(filter(None, (key or "").split("/"))))], request, astype
+    )
 
 
 def as_array(source: Any) -> DiskArray:
-    """What a Loader makes of x or y: as `open_array`, but a list of words that are no files is labels."""
-    if isinstance(source, list) and source and all(isinstance(item, str) for item in source):
-        distinct = set(source)
-        if not any(_names_file(item, repeats=len(distinct) < len(source)) for item in distinct):
-            source = np.array(source)
+    """Anything that can be x or y as a DiskArray. Unlike `open_array`, a list of words is labels."""
+    if isinstance(source, list | tuple) and _is_paths(source) and objects.are_labels(source):
+        source = np.array(source)
     return open_array(source)
 
 
-def _names_file(text: str, *, repeats: bool) -> bool:
-    """Labels repeat, and a class may well share its name with a folder."""
-    if os.path.splitext(text)[1].lower() in (
-        ".npy",
-        ".npz",
-        ".h5",
-        ".hdf5",
-        ".pkl",
-        ".dat",
-        ".csv",
-        ".mat",
-        ".nc",
-    ):
-        return True
-    return not repeats and os.path.isfile(os.path.expanduser(text))
+def _is_paths(source: Any) -> bool:
+    return isinstance(source, list | tuple) and all(map(is_path, source))
 
 
-def _are_paths(items: Sequence[Any]) -> bool:
-    return all(map(is_path, items))
+def _concatenated(paths: list[str], request: Request, astype: Any) -> DiskArray:
+    return _from_entries((request.pick(request.entries(File(path)), path) for path in paths), request, astype)
 
 
-def _values(items: Sequence[Any]) -> np.ndarray:
-    if any(getattr(item, "ndim", 0) or is_path(item) for item in items):
-        raise TypeError(
-            "A list of arrays is ambiguous. For several inputs or outputs, use a tuple or a dict; for one "
-            "array in many files, a list of their paths."
-        )
-    try:
-        return np.array(items)
-    except ValueError as error:
-        raise DataError(f"The rows of this list differ in length ({error}). Pad them to one.") from error
+def _from_entries(found: Iterable[tuple[Entry, tuple[str, ...]]], request: Request, astype: Any) -> DiskArray:
+    # Each piece is made while its file is still open.
+    opened = [(entry, names, entry.piece(request.sample_axis, names)) for entry, names in found]
+    pieces = [piece for *_, piece in opened]
+    total = sum(map(len, pieces))
+    for entry, names, piece in opened:
+        piece.path = piece.path or None
+        if len(piece) or not total:
+            request.check(entry, names, total)
+    return joined(pieces, astype)
 
 
-def _joined(pieces: list[Piece], astype: Any) -> DiskArray:
-    """Empty shards have no say in the shape or the dtype: `np.array([])` is float64 whatever was meant."""
-    first, *others = filled = [piece for piece in pieces if len(piece)] or pieces[:1]
-    for piece in others:
-        if piece.shape[1:] != first.shape[1:] and not isinstance(piece, Stack):
-            turned = piece.shape[:-1] == first.shape[:-1]
-            raise DataError(
-                f"{piece.path} holds samples of shape {piece.shape[1:]}, but {first.path} holds "
-                f"{first.shape[1:]}. All files must agree"
-                + ("; if their last axis counts the samples, pass sample_axis=-1." if turned else ".")
-                + " If each file is one sample, pass stack=True."
+def _stacked(paths: list[str], request: Request, astype: Any) -> DiskArray:
+    file = File(paths[0])
+    entries = request.entries(file)
+    keys = request.matching_keys(entries)
+    if not keys:
+        model = request.sample(*request.pick(entries, paths[0]))
+        cast = None if astype is None else cast_dtype([model], astype)
+        return DiskArray([Stack(paths, request.sample_of_file, model, astype=cast)])
+    model = Keys(request, file, entries)(keys[0])
+    cast = None if astype is None else cast_dtype([model], astype)
+    pieces: list[Piece] = [Stack(keys, Keys(request, file, entries), model, file=file, astype=cast)]
+    for file in map(File, paths[1:]):
+        entries = request.entries(file)
+        pieces.append(
+            Stack(
+                _some_keys(request, entries, file),
+                Keys(request, file, entries),
+                model,
+                file=file,
+                astype=cast,
             )
-    dtype = _common_dtype(filled) if astype is None else np.dtype(astype)
-    if dtype.subdtype or not dtype.itemsize:
-        raise ValueError(f"astype={astype!r} has no fixed size. Give one such as 'float32' or 'U20'.")
-    return DiskArray(pieces, dtype=dtype)
+        )
+    return DiskArray(pieces)
 
 
-def _common_dtype(pieces: list[Piece]) -> np.dtype:
-    found = {piece.dtype.newbyteorder("="): piece.path for piece in reversed(pieces)}
-    if len(found) == 1:
-        return next(iter(found))
-    try:
-        common = functools.reduce(np.promote_types, found)
-        if all(holds(common, dtype) for dtype in found):
-            return common
-    except TypeError:
-        pass
-    examples = ", ".join(f"{path} holds {dtype}" for dtype, path in reversed(found.items()))
-    raise DataError(
-        f"The files differ in dtype, and none holds all their values: {examples}. Choose one with astype=."
-    )
+def _some_keys(request: Request, entries: Mapping[str, Entry], file: File) -> list[str]:
+    keys = request.matching_keys(entries)
+    if not keys and len(entries):
+        raise DataError(
+            f"{file.path} has no key that matches {request.key!r}. Its keys are {listed(list(entries))}."
+        )
+    return keys

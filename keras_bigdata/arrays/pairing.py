@@ -1,123 +1,179 @@
-"""Making sure that row i of every array is the same sample."""
+"""Putting each label beside its own sample."""
 
 import os
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from keras_bigdata.arrays.disk_array import DiskArray
-from keras_bigdata.arrays.joining import joined
-from keras_bigdata.formats.piece import Piece, Values
+from keras_bigdata.arrays.joining import joined_on_file
+from keras_bigdata.arrays.paths import DATA_SUFFIXES
+from keras_bigdata.arrays.shards import TurnedExtent, TurnedValues, is_one_row, joined, turned
+from keras_bigdata.formats.piece import Piece
 from keras_bigdata.formats.stack import Stack
 from keras_bigdata.formats.table import Column
 from keras_bigdata.storage.errors import DataError
 
-_LEADING_ZEROS = re.compile(r"(?<!\d)0+(?=\d)")
+_LEADING_ZEROS = re.compile(r"(?<![0-9])0+(?=[0-9])")
 
 
 def align(arrays: dict[str, DiskArray]) -> dict[str, DiskArray]:
-    """The arrays with their files in the order of the first one's. The keys name them in messages."""
-    aligned: dict[str, DiskArray] = {}
-    for name, array in arrays.items():
-        if aligned:
-            # Files pair with those of the first array that has several.
-            lead_name = next(
-                (key for key, other in aligned.items() if len(other.files) > 1), next(iter(aligned))
-            )
-            array = _beside(aligned[lead_name], lead_name, array, name)
-        aligned[name] = array
-    return aligned
+    """The arrays with row i of each belonging to one sample. The keys name them in messages.
+
+    The first array whose samples have names (many files, or a stack) keeps its order.
+    """
+    first_name, first = next(iter(arrays.items()))
+    if turned_piece := next((p for p in first._pieces if isinstance(p, TurnedExtent | TurnedValues)), None):
+        raise DataError(
+            f"The files of {first_name}, such as {turned_piece.path}, each hold one row, and the rows differ "
+            "in shape. If the last axis counts the samples, pass sample_axis=-1."
+        )
+    rows = len(first)
+    arrays = {name: array if array is first else _upright(array, rows) for name, array in arrays.items()}
+    lead = next((name for name, array in arrays.items() if _has_names(array)), first_name)
+    return {
+        name: array if name == lead else _beside(lead, arrays[lead], name, array)
+        for name, array in arrays.items()
+    }
 
 
-def _beside(lead: DiskArray, lead_name: str, array: DiskArray, name: str) -> DiskArray:
-    pieces = array._pieces
-    if len(pieces) == 1 and isinstance(pieces[0], Column):
-        pieces = [joined(pieces[0], lead)]
+def _has_names(array: DiskArray) -> bool:
+    return isinstance(array._pieces[0], Stack) or len(array._pieces) > 1
+
+
+def _upright(array: DiskArray, rows: int) -> DiskArray:
+    """Labels of shape (1, n) as n rows, where as they stand they cannot fit."""
+    filled = [piece for piece in array._pieces if len(piece)]
+    if len(array) == rows or not filled or not all(map(is_one_row, filled)):
+        return array
+    if array.shape[1] * len(array) != rows and len(filled) == 1:
+        return array
+    if any(isinstance(piece, Stack) for piece in filled):
+        return array
+    return joined([turned(piece) if len(piece) else piece for piece in array._pieces], array.dtype)
+
+
+def _beside(lead_name: str, lead: DiskArray, name: str, array: DiskArray) -> DiskArray:
+    ours, theirs = lead._pieces, array._pieces
+    if (
+        all(isinstance(piece, Column) for piece in theirs)
+        and (found := joined_on_file(lead, array)) is not None
+    ):
+        return found
+    pieces = theirs
+    if len(ours) == len(theirs) == 1 and isinstance(ours[0], Stack) and isinstance(theirs[0], Stack):
+        pieces = [_stack_beside(lead_name, ours[0], name, theirs[0])]
     elif len(lead.files) > 1 and len(array.files) > 1:
-        order = _partners(lead.files, array.files, name, lead_name)
-        if order is not None and len(pieces) == 1 and isinstance(pieces[0], Stack):
-            pieces = [pieces[0].reordered(order)]
-        elif order is not None:
-            pieces = [pieces[place] for place in order]
-    if len(pieces) == len(lead._pieces):
-        pieces = [_like(own, piece, name, lead_name) for own, piece in zip(lead._pieces, pieces, strict=True)]
-    elif len(pieces) == 1:
-        pieces = [_turned(pieces[0], len(lead))]
-    if any(new is not old for new, old in zip(pieces, array._pieces, strict=True)):
-        array = DiskArray(pieces, dtype=array.dtype)
-    if len(lead.files) > 1 and len(array.files) > 1:
-        counts, own = np.diff(array._file_starts), np.diff(lead._file_starts)
-        for place in np.flatnonzero(counts != own)[:1]:
-            raise DataError(
-                f"{array.files[place]} has {counts[place]:,} rows of {name}, but {lead.files[place]} has "
-                f"{own[place]:,} of {lead_name}. Each pair of files must hold the same samples."
-            )
+        pieces = _files_beside(lead_name, lead, name, array)
     if len(array) != len(lead):
         raise DataError(
-            f"{name} ({array._where()}) has {len(array):,} rows, but {lead_name} ({lead._where()}) has "
-            f"{len(lead):,}. They must hold the same samples: check for a missing file, or a wrong shape or dtype."
+            f"{name} has {len(array):,} rows in {array._where()}, but {lead_name} has {len(lead):,} in "
+            f"{lead._where()}. They must hold the same samples.{_turn_hint(array, len(lead))}"
         )
-    return array
+    same = all(new is old for new, old in zip(pieces, theirs, strict=True))
+    return array if same else DiskArray(pieces, dtype=array.dtype)
 
 
-def _like(lead: Piece, piece: Piece, name: str, lead_name: str) -> Piece:
-    if isinstance(lead, Stack) and isinstance(piece, Stack) and lead.keyed and piece.keyed:
-        order = _partners(lead.names, piece.names, f"{name} ({piece.path})", f"{lead_name} ({lead.path})")
-        return piece if order is None else piece.reordered(order)
-    return _turned(piece, len(lead))
+def _turn_hint(array: DiskArray, rows: int) -> str:
+    return " If the last axis counts them, open it with sample_axis=-1." * (array.shape[-1] == rows)
 
 
-def _turned(piece: Piece, rows: int) -> Piece:
-    """Labels of shape (1, n), as MATLAB stores them, as n rows."""
-    if rows == 1 or piece.shape != (1, rows):
-        return piece
-    values = np.empty(piece.shape, piece.dtype.newbyteorder("="))
-    piece.read_into(0, 1, values)
-    return Values(values[0], piece.path)
+def _files_beside(lead_name: str, lead: DiskArray, name: str, array: DiskArray) -> list[Piece]:
+    lead_files, files = lead.files, array.files
+    order = _partners(lead_name, lead_files, name, files)
+    lead_rows, rows = np.diff(lead._file_starts), np.diff(array._file_starts)
+    if len(array._pieces) == 1:
+        assert isinstance(array._pieces[0], Stack)
+        pieces: list[Piece] = [array._pieces[0].reordered(order)]
+    else:
+        pieces = [array._pieces[number] for number in order]
+        if len(lead._pieces) == len(pieces):
+            pieces = [
+                _stack_beside(lead_name, ours, name, theirs)
+                if isinstance(ours, Stack) and isinstance(theirs, Stack)
+                else theirs
+                for ours, theirs in zip(lead._pieces, pieces, strict=True)
+            ]
+    for number in np.flatnonzero(rows[order] != lead_rows)[:1]:
+        path, lead_path = files[order[number]], lead_files[number]
+        theirs, ours = (f"{name} in {path}", lead_name) if path == lead_path else (path, lead_path)
+        raise DataError(
+            f"{theirs} has {rows[order[number]]:,} rows, but {ours} has {lead_rows[number]:,}. Each pair of "
+            "files must hold the same samples."
+        )
+    return pieces
 
 
-def _partners(lead: Sequence[str], other: Sequence[str], name: str, lead_name: str) -> list[int] | None:
-    """For each of `lead`, the place of its partner in `other`; None if they are in order already."""
-    if lead == other:
-        return None
-    lonely: list[list[str]] = []
-    for naming in (_stems, _cores):
-        wanted, offered = naming(lead), naming(other)
-        places = {core: place for place, core in enumerate(offered)}
-        if wanted == offered and (naming is _cores or len(places) == len(offered)):
-            return None
-        if len(places) == len(offered) == len(wanted) and places.keys() == set(wanted):
-            return [places[core] for core in wanted]
-        known = set(wanted)
-        found = [
-            f"{path} has no partner in {name}"
-            for path, c in zip(lead, wanted, strict=True)
-            if c not in places
-        ]
-        found += [
-            f"{path} has no partner in {lead_name}"
-            for path, c in zip(other, offered, strict=True)
-            if c not in known
-        ]
-        lonely += [found] if found else []
-    problems = min(
-        lonely, key=len, default=[f"{lead_name} has {len(lead):,} files and {name} has {len(other):,}"]
-    )
-    more = f" ({len(problems) - 3:,} more have none)" if len(problems) > 3 else ""
+def _stack_beside(lead_name: str, lead: Stack, name: str, stack: Stack) -> Stack:
+    if lead.names == stack.names:
+        return stack
+    where = [
+        f"{side} in {each.path}" if each.path else side for side, each in ((lead_name, lead), (name, stack))
+    ]
+    return stack.reordered(_partners(where[0], lead.names, where[1], stack.names))
+
+
+def _partners(lead_name: str, lead: Sequence[str], name: str, others: Sequence[str]) -> list[int]:
+    """For each of `lead`, the place in `others` of the one with the same name."""
+    if list(lead) == list(others):
+        return list(range(len(lead)))
+    attempts = []
+    # Where a partner is missing, the sides may not share the same prefix, so the first way can blame the
+    # wrong file. The others find the right one, and also pair files whose suffixes vary.
+    for naming in (_middles, _stems, _numbers):
+        ours, theirs = _counted(naming(lead)), _counted(naming(others))
+        alone = [(lead_name, lead[at], name) for key, at in ours.items() if key not in theirs]
+        alone += [(name, others[at], lead_name) for key, at in theirs.items() if key not in ours]
+        distinct = all(count == 0 for _, count in ours)
+        if not alone and (naming is _middles or (naming is _stems and distinct)):
+            return [theirs[key] for key in ours]
+        if alone and (distinct or naming is _middles):
+            attempts.append(alone)
+    alone = min(attempts, key=len)
+    side, path, other_side = alone[0]
+    more = f" Also unpaired: {', '.join(path for _, path, _ in alone[1:4])}." if len(alone) > 1 else ""
     raise DataError(
-        f"{'; '.join(problems[:3])}{more}. Files pair by name, apart from what all names on one side start or "
-        "end with. Add the missing file, or leave out the one that is alone."
+        f"{path} of {side} has no partner in {other_side} ({lead_name} has {len(lead):,}, {name} has "
+        f"{len(others):,}).{more} They pair by name, as x_001.npy does with y_001.npy: add what is missing, "
+        "rename it, or leave that one out."
     )
+
+
+def _counted(names: list[str]) -> dict[tuple[str, int], int]:
+    """Each name's place, with repeats told apart by their count so far."""
+    seen: Counter[str] = Counter()
+    places = {}
+    for place, name in enumerate(names):
+        places[name, seen[name]] = place
+        seen[name] += 1
+    return places
+
+
+def _middles(paths: Sequence[str]) -> list[str]:
+    """The paths without their common prefix and suffix. Numbers stay whole: 011 is no partner of 001."""
+    names = [unicodedata.normalize("NFC", _without_suffix(path)) for path in paths]
+    start = _shared_start(names)
+    end = _shared_start([name[start:][::-1] for name in names])
+    return [_LEADING_ZEROS.sub("", name[start : len(name) - end]) for name in names]
+
+
+def _shared_start(names: list[str]) -> int:
+    low, high = min(names), max(names)
+    length = next((at for at, sign in enumerate(low) if sign != high[at]), len(low))
+    return len(low[:length].rstrip("0123456789"))
 
 
 def _stems(paths: Sequence[str]) -> list[str]:
-    return [os.path.splitext(os.path.basename(path))[0] for path in paths]
+    return [unicodedata.normalize("NFC", _without_suffix(os.path.basename(path))) for path in paths]
 
 
-def _cores(paths: Sequence[str]) -> list[str]:
-    """What tells the names apart. No number is cut through, or x_001 would pair with y_011."""
-    names = [re.sub(r"\.[A-Za-z][A-Za-z0-9]*$", "", os.path.normpath(path)) for path in paths]
-    start = len(os.path.commonprefix(names).rstrip("0123456789"))
-    end = len(os.path.commonprefix([name[start:][::-1] for name in names]).rstrip("0123456789"))
-    return [_LEADING_ZEROS.sub("", name[start : len(name) - end]) for name in names]
+def _numbers(paths: Sequence[str]) -> list[str]:
+    return [str([int(number) for number in re.findall("[0-9]+", stem)]) for stem in _stems(paths)]
+
+
+def _without_suffix(path: str) -> str:
+    stem, _, suffix = path.rpartition(".")
+    return stem if f".{suffix.lower()}" in DATA_SUFFIXES else path

@@ -44,11 +44,11 @@ def describe(path: str | os.PathLike[str]) -> tuple[str, Mapping[str, Entry]]:
 
     A raw file has no entries. A file that is plainly not data, such as a web page, is a DataError.
     """
-    return identify(File(os.path.abspath(os.path.expanduser(path))))
+    return identify(File(os.path.expanduser(path)))
 
 
 def identify(file: File, *, raw: bool = False) -> tuple[str, Mapping[str, Entry]]:
-    """As `describe`. With `raw`, only a valid header overrides raw, since raw bytes can start like anything."""
+    """As `describe`. With `raw`, only a valid header overrides raw: raw bytes can start like anything."""
     head = _head(file)
     if head.startswith(npy.MAGIC) and (not raw or npy.is_valid(file)):
         return "npy", npy.entries(file)
@@ -56,8 +56,8 @@ def identify(file: File, *, raw: bool = False) -> tuple[str, Mapping[str, Entry]
         return "npz", npz.entries(file)
     if head.startswith(_LFS_POINTER):
         raise DataError(
-            f"{file.path} is a Git LFS pointer, not the data. Fetch the data with `git lfs pull`, or download "
-            "the file itself."
+            f"{file.path} is a Git LFS pointer, not the data. Fetch the data with `git lfs pull`, or "
+            "download the file itself."
         )
     is_table = file.path.lower().endswith(table.SUFFIXES)
     is_pickle = not raw and not is_table and pickled.looks_like(head)
@@ -97,8 +97,8 @@ def _refuse_remnant(file: File, head: bytes) -> None:
         )
     if file.path.lower().endswith(_HEADER_SUFFIXES):
         raise DataError(
-            f"{file.path} is not HDF5 or .npz, whatever its name says: it starts with {head[:16]!r}. Download "
-            "or copy it again; if it is raw data, give dtype and shape."
+            f"{file.path} is not HDF5 or .npz, whatever its name says: it starts with {head[:16]!r}. "
+            "Download or copy it again; if it is raw data, give dtype and shape."
         )
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from keras_bigdata.formats import hdf5_filters as filters
 from keras_bigdata.formats.entry import Entry, Refused
 from keras_bigdata.formats.hdf5_chunks import Chunked
-from keras_bigdata.formats.hdf5_handles import Dataset, beside, decoded, encoded, opened, resolve
+from keras_bigdata.formats.hdf5_handles import BrokenLink, Dataset, beside, decoded, encoded, opened, resolve
 from keras_bigdata.formats.hdf5_table import can_list_chunks, chunk_grid
 from keras_bigdata.formats.hdf5_virtual import Virtual
 from keras_bigdata.formats.indexable import Indexable
@@ -50,16 +50,16 @@ class Listing(Mapping[str, Entry]):
         self._last: Entry | None = None
 
     def __getitem__(self, key: str) -> Entry:
-        if self._last is None or self._last.key != key:
+        entry = self._last
+        if entry is None or entry.key != key:
             try:
                 file, name, kind = resolve(self.file, key)
-            except DataError as error:
-                resolve(self.file, "/")
+            except BrokenLink as error:
                 return Refused(self.file.path, key, str(error))
             if kind != "dataset":
                 raise KeyError(key)
-            self._last = Hdf5Entry(self.file.path, key, file, name)
-        return self._last
+            entry = self._last = Hdf5Entry(self.file.path, key, file, name)
+        return entry
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._keys)
@@ -90,7 +90,7 @@ class Listing(Mapping[str, Entry]):
         """As `resolve`, but a netCDF dimension is nothing, and a broken link is listed for its message."""
         try:
             file, name, kind = resolve(self.file, key)
-        except DataError:
+        except BrokenLink:
             return "dataset"
         if kind == "dataset":
             with opened(file) as handle:
@@ -100,10 +100,10 @@ class Listing(Mapping[str, Entry]):
     def is_group(self, key: str) -> bool:
         return resolve(self.file, key)[2] == "group"
 
-    def matching(self, pattern: str) -> list[str]:
-        """The keys that a glob pattern matches, a level at a time. In a large group none is looked at."""
-        keys = [""]
-        for part in filter(None, pattern.split("/")):
+    def matching(self, pattern: str, *, members: bool = False) -> list[str]:
+        """The keys that a glob pattern matches, a level at a time; or the `members` of a group."""
+        keys = [pattern.strip("/")] if members else [""]
+        for part in filter(None, ["*"] if members else pattern.split("/")):
             if not any(sign in part for sign in "*?["):
                 keys = [f"{key}/{part}" for key in keys]
                 continue
@@ -126,7 +126,7 @@ def _children(file: File, name: str) -> tuple[tuple[str, int], list[str]]:
     with opened(file) as handle:
         group = h5py.h5g.open(handle.root.id, encoded(name))
         group.links.iterate(names.append, order=h5py.h5.ITER_NATIVE)
-        return (file.path, h5py.h5g.get_objinfo(group).objno), list(map(decoded, names))
+        return (file.location, h5py.h5g.get_objinfo(group).objno), list(map(decoded, names))
 
 
 def _is_dimension(dataset: Any) -> bool:
@@ -198,7 +198,7 @@ class Hdf5Entry(Entry):
             self.problem = str(error)
 
     def _source(self, path: str, key: str) -> "Hdf5Entry":
-        file, name, kind = resolve(self._file if path == self._file.path else File(path), key)
+        file, name, kind = resolve(self._file if path == self._file.location else File(path), key)
         if kind != "dataset" or self._nesting >= _MAX_NESTING:
             raise DataError(
                 f"{self.label} is a virtual dataset whose source {key!r} in {path} is missing or leads back "
@@ -233,7 +233,7 @@ class Hdf5Entry(Entry):
                 _check_external(self._external, self.label)
                 return None
             name, offset, _ = self._external[0]
-            file = File(beside(file.path, name, "HDF5_EXTFILE_PREFIX") or name)
+            file = File(beside(file.location, name, "HDF5_EXTFILE_PREFIX") or name)
         if not self._plain:
             return None
         if offset is not None:

@@ -16,7 +16,7 @@ from keras_bigdata.storage.errors import DataError
 from keras_bigdata.storage.files import File
 from keras_bigdata.storage.inflating import inflate_chunks
 
-# Chunks are decoded this many bytes at a time: few calls, little scratch memory, and still in the CPU's cache.
+# Chunks are decoded this many bytes at a time: few calls, yet still in the CPU's cache.
 _STEP_BYTES = 1 << 20
 # A row's share of an uncompressed chunk is worth a read of its own from this size.
 _WORTH_A_READ = 2048

@@ -27,6 +27,10 @@ lock = threading.RLock()
 _handles: "OrderedDict[int, Handle]" = OrderedDict()
 
 
+class BrokenLink(DataError):
+    """A link leads nowhere, though the file that holds it is sound."""
+
+
 class Handle:
     """One file open in h5py. Use it only inside `opened`."""
 
@@ -144,7 +148,7 @@ def resolve(file: File, key: str, hops: int = 0) -> tuple[File, str, str]:
     import h5py
 
     if hops > _MAX_LINKS:
-        raise DataError(f"The links to {key!r} in {file.path} go round in a circle. Pick another key.")
+        raise BrokenLink(f"The links to {key!r} in {file.path} go round in a circle. Pick another key.")
     parts = [part for part in key.split("/") if part not in ("", ".")]
     with opened(file, f"{key!r} in {file.path}") as handle:
         node = handle.root.id
@@ -153,23 +157,23 @@ def resolve(file: File, key: str, hops: int = 0) -> tuple[File, str, str]:
                 return file, key, ""
             kind = node.links.get_info(part).type
             if kind != h5py.h5l.TYPE_HARD:
-                target = node.links.get_val(part)
+                target, above, below = node.links.get_val(part), parts[:depth], parts[depth + 1 :]
                 break
             node = h5py.h5o.open(node, part)
         else:
             kinds = {h5py.h5d.DatasetID: "dataset", h5py.h5g.GroupID: "group", h5py.h5f.FileID: "group"}
             return file, "/" + "/".join(parts), kinds.get(type(node), "")
     if kind == h5py.h5l.TYPE_SOFT:
-        name = posixpath.join("/", *parts[:depth], decoded(target))
+        name = posixpath.join("/", *above, decoded(target))
     else:
-        path, name = beside(file.path, os.fsdecode(target[0]), "HDF5_EXT_PREFIX"), decoded(target[1])
+        path, name = beside(file.location, os.fsdecode(target[0]), "HDF5_EXT_PREFIX"), decoded(target[1])
         if path is None:
-            raise DataError(
+            raise BrokenLink(
                 f"{key!r} in {file.path} is a link to the file {os.fsdecode(target[0])}, which is missing. "
                 "Put that file beside it."
             )
         file = File(path)
-    return resolve(file, posixpath.join(name, *parts[depth + 1 :]), hops + 1)
+    return resolve(file, posixpath.join(name, *below), hops + 1)
 
 
 class Dataset:

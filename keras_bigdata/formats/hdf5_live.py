@@ -13,7 +13,7 @@ from keras_bigdata.storage.files import File
 
 
 def entry(dataset: Any) -> Entry:
-    """An entry for an h5py.Dataset: from its file where that cannot change, else through the user's handle."""
+    """An entry for an h5py.Dataset: from its file if that cannot change, else through its own handle."""
     if not dataset:
         raise DataError(
             "The h5py dataset belongs to a file that is closed. Pass it while the file is open, or pass the "
@@ -37,6 +37,29 @@ def writer(path: str) -> Any:
                 if (written := _path_of(owner)) and os.path.samefile(written, path):
                     return owner
     return None
+
+
+class Listing(hdf5.Listing):
+    """The datasets of a file that is being written through `owner`."""
+
+    def __init__(self, file: File, owner: Any) -> None:
+        owner.flush()
+        super().__init__(File(file.path, watch=False))
+        self.owner = owner
+
+    def __getitem__(self, key: str) -> Entry:
+        import h5py
+
+        with lock:
+            if not self.owner:
+                return super().__getitem__(key)
+            try:
+                found = self.owner[key or "/"]
+            except (KeyError, RuntimeError, ValueError):
+                raise KeyError(key) from None
+            if not isinstance(found, h5py.Dataset):
+                raise KeyError(key)
+            return entry(found)
 
 
 def _path_of(owner: Any) -> str | None:
@@ -98,7 +121,7 @@ class _Live:
                     # The user's thread may have closed the file since the test above.
                     if self.dataset:
                         raise DataError(
-                            f"{self.label} cannot be read. Check the file, or write it again. HDF5 says: {error}"
+                            f"{self.label} cannot be read. Check the file. HDF5 says: {error}"
                         ) from error
             self.reopened = self.reopened or self._reopen()
             return self.reopened[index]
@@ -119,7 +142,7 @@ class _Live:
             or (found.shape[1:], found.dtype) != (self.shape[1:], self.dtype)
         ):
             raise DataError(
-                f"{self.label} changed from {self.shape} {self.dtype} to {found.shape} {found.dtype} while in "
-                "use. Open it again."
+                f"{self.label} changed from {self.shape} {self.dtype} to {found.shape} {found.dtype} "
+                "while in use. Open it again."
             )
         return found.sliceable()

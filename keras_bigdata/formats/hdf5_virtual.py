@@ -34,18 +34,20 @@ class Virtual:
         self.label = label
         with lock:
             self.shape, self.dtype, self.fill, mappings = retrying(
-                file.path, lambda: _describe(file.path, name)
+                file.path, lambda: _describe(file.location, name)
             )
         self.parts: list[_Part] = []
         #: The chunks of the first source, where it lies in the dataset unturned.
         self.chunks: tuple[int, ...] | None = None
         for space, file_name, key, source_space in mappings:
             for target, names in self._expanded(space, file_name, key):
-                path = file.path if names[0] == "." else beside(file.path, names[0], "HDF5_VDS_PREFIX")
+                path = (
+                    file.location if names[0] == "." else beside(file.location, names[0], "HDF5_VDS_PREFIX")
+                )
                 if path is None:
                     raise DataError(
                         f"{label} is a virtual dataset whose source file {names[0]} is missing, so its rows "
-                        f"would read as zeros. Put that file in {os.path.dirname(file.path)}."
+                        f"would read as zeros. Put that file in {os.path.dirname(file.location)}."
                     )
                 self._add(target, open_source(path, names[1]), source_space)
         self._spans = np.array(

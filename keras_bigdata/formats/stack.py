@@ -1,104 +1,99 @@
-"""One sample in each file, or under each key of a file. Only the first is looked at before it is needed."""
+"""One sample for each file or key. Nothing is opened until its sample is wanted."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from keras_bigdata.formats.piece import Piece
+from keras_bigdata.formats.promotion import holds, native
 from keras_bigdata.storage.errors import DataError
-
-_OBJECT_BYTES = 128
-
-
-def holds(wide: np.dtype, narrow: np.dtype) -> bool:
-    """Whether every value of `narrow` is the same value in `wide`. numpy calls int64 to float64 safe."""
-    if narrow.kind in "iu" and wide.kind in "fc":
-        return np.finfo(wide).nmant >= 8 * narrow.itemsize
-    alike = narrow.kind == wide.kind or {narrow.kind, wide.kind} <= set("biufc")
-    return alike and narrow.names == wide.names and bool(np.can_cast(narrow, wide))
+from keras_bigdata.storage.files import File
 
 
 class Stack(Piece):
-    """Row i is the one row of `open_sample(names[i])`. The names are paths, or keys of the file `path`.
+    """The samples `names`: keys of `file`, or with no file, paths. `open_sample(name)` gives one as a row.
 
-    With `cast`, the user has chosen the dtype, so the samples' own may differ freely.
+    The first sample, `model`, sets the shape and dtype that the others must have.
     """
 
     def __init__(
-        self, names: Sequence[str], open_sample: Callable[[str], Piece], path: str | None, *, cast: bool
+        self,
+        names: Sequence[str],
+        open_sample: Callable[[str], Piece],
+        model: Piece,
+        *,
+        file: File | None = None,
+        astype: np.dtype | None = None,
     ) -> None:
-        first = open_sample(names[0])
-        first.close()
-        super().__init__(path or names[0], (len(names), *first.shape[1:]), first.dtype)
-        self.names, self.keyed = list(names), path is not None
-        self.file = first.file if self.keyed else None
-        self._open, self._cast, self._ragged = open_sample, cast, False
-        self._first, self._row_bytes = names[0], first.row_bytes
-        self._sample_shape, self._stored = self.shape[1:], first.dtype
-        self._seen = np.zeros(len(names), np.int64)
-
-    @property
-    def row_bytes(self) -> int:
-        return self._row_bytes + _OBJECT_BYTES * self._ragged
+        self.sample_shape = model.shape[1:]
+        self.sample_dtype = native(model.dtype) if astype is None else astype
+        super().__init__(file and file.path, (len(names), *self.sample_shape), self.sample_dtype)
+        self.names = names
+        self.file = file
+        self._open_sample = open_sample
+        self._casts = astype is not None
+        self._sample_bytes = super().row_bytes
+        self._is_uneven = False
 
     @property
     def paths(self) -> Sequence[str]:
-        return super().paths if self.keyed else self.names
+        return self.names if self.file is None else (self.file.path,)
 
-    def reordered(self, order: Sequence[int]) -> "Stack":
+    @property
+    def row_bytes(self) -> int:
+        return self._sample_bytes + 100 * self._is_uneven
+
+    def label(self, row: int) -> str:
+        return self.names[row] if self.file is None else f"{self.names[row]!r} in {self.path}"
+
+    def reordered(self, rows: Iterable[int]) -> "Stack":
         other = copy.copy(self)
-        other.names, other._seen = [self.names[place] for place in order], self._seen[order]
+        other.names = [self.names[row] for row in rows]
         return other
 
-    def uneven(self, dtype: np.dtype | None = None) -> Piece:
-        if not self._sample_shape or self._ragged:
+    def uneven(self) -> Piece:
+        if self._is_uneven or not self.sample_shape:
             return self
         other = copy.copy(self)
-        other._stored = self._stored if dtype is None else dtype
-        other.shape, other.dtype, other._ragged = self.shape[:1], np.dtype(object), True
+        other.shape, other.dtype, other._is_uneven = (len(self),), np.dtype(object), True
         return other
 
-    def _label(self, name: str) -> str:
-        return f"{name!r} in {self.path}" if self.keyed else name
-
     def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
-        for row in range(start, stop):
-            sample = self._open(self.names[row])
-            dtype = self._stored.newbyteorder("=") if self._ragged else out.dtype
-            self._check(row, sample, dtype, out.shape[1:])
-            if self._ragged:
-                values = np.empty(sample.shape, dtype)
-                sample.read_into(0, 1, values)
-                out[row - start] = values[0, ...]
-            else:
-                sample.read_into(0, 1, out[row - start : row - start + 1])
-            if not self.keyed:
-                sample.close()
+        self._read(range(start, stop), out, range(stop - start))
 
-    def _check(self, row: int, sample: Piece, dtype: np.dtype, due: tuple[int, ...]) -> None:
-        label, first, shape = self._label(self.names[row]), self._label(self._first), sample.shape[1:]
-        if not self._ragged and shape != due:
-            lengths = len(shape) == len(due) and shape[1:] == due[1:]
-            first = first if due == self._sample_shape else "the first sample"
-            raise DataError(
-                f"{label} has shape {shape}, but {first} has {due}. "
-                + (
-                    'Give the loader pad_to="longest", or a number, to batch samples of uneven length.'
-                    if lengths
-                    else "All samples must have one shape, apart from a first axis that pad_to can even out."
-                )
+    def take_into(self, rows: np.ndarray, out: np.ndarray, slots: np.ndarray) -> None:
+        self._read(rows.tolist(), out, slots.tolist())
+
+    def _read(self, rows: Iterable[int], out: np.ndarray, slots: Iterable[int]) -> None:
+        for row, slot in zip(rows, slots, strict=True):
+            sample = self._open_sample(self.names[row])
+            self._check(sample, row)
+            if self._is_uneven:
+                values = np.empty(sample.shape, self.sample_dtype)
+                sample.read_into(0, 1, values)
+                out[slot] = values[0]
+            else:
+                sample.read_into(0, 1, out[slot : slot + 1])
+
+    def _check(self, sample: Piece, row: int) -> None:
+        shape, expected = sample.shape[1:], self.sample_shape
+        longer_or_shorter = len(shape) == len(expected) and shape[1:] == expected[1:]
+        if shape != expected and not (self._is_uneven and longer_or_shorter):
+            remedy = (
+                'For samples of uneven length, give the loader pad_to="longest", or a number.'
+                if longer_or_shorter
+                else "Samples must have the same shape; pad_to evens out only their first axis."
             )
-        if not self._cast and sample.dtype != dtype and not holds(dtype, sample.dtype):
             raise DataError(
-                f"{label} has dtype {sample.dtype}, which does not fit the {dtype} of {first}. "
-                "Pass astype= to choose one for all."
+                f"{self.label(row)} has shape {shape}, but the first sample has {expected}. {remedy}"
             )
-        if sample.file is not None:
-            stamp = hash(sample.file.stamp()) or 1
-            if self._seen[row] not in (0, stamp):
-                raise DataError(
-                    f"{label} changed after it was first read. Leave data files alone while they are in "
-                    "use, and open the data again to read the new contents."
-                )
-            self._seen[row] = stamp
+        if (
+            not self._casts
+            and sample.dtype != self.sample_dtype
+            and not holds(self.sample_dtype, sample.dtype)
+        ):
+            raise DataError(
+                f"{self.label(row)} holds {sample.dtype}, which does not fit the first sample's "
+                f"{self.sample_dtype}. Pass astype= to choose one dtype for all."
+            )
