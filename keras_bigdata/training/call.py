@@ -5,14 +5,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from keras_bigdata.loading.course import Course, following
-
-
-def course_for(source: Any, kind: str, steps: int | None) -> Course:
-    """The way through `source` that a call of this kind takes."""
-    if kind == "fit":
-        return source._course(steps=steps)
-    return source._course(measuring=True)
+from keras_bigdata.loading.course import following
+from keras_bigdata.training.distribution import course_for
 
 
 class Call:

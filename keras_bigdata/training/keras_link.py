@@ -20,6 +20,7 @@ import keras
 
 from keras_bigdata.training import tf_feed
 from keras_bigdata.training.call import Call
+from keras_bigdata.training.distribution import finish_measuring
 
 ADAPTER_NAMES = ("py_dataset", "_get_iterator", "_standardize_batch", "_output_signature")
 ITERATOR_NAMES = ("_get_iterator", "catch_stop_iteration", "steps_per_epoch", "steps_per_execution")
@@ -172,12 +173,15 @@ def _steps(iterator: Any) -> Iterator[tuple[int, int, Any]]:
 
 
 def _measure(iterator: Any) -> Iterator[Any]:
-    iterator.call.start_at(0)
+    call = iterator.call
+    call.start_at(0)
     try:
         yield from _steps(iterator)
+        if call.length == len(call.course):
+            finish_measuring(call.source, call.course, call.model)
     finally:
-        if iterator.over_tf_data or not iterator.call.training:
-            iterator.call.rest()
+        if iterator.over_tf_data or not call.training:
+            call.rest()
 
 
 def _train(iterator: Any, model: Any, callbacks: Any, epoch: int) -> Iterator[Any]:
@@ -273,8 +277,11 @@ def running_call() -> Call | None:
 
 def is_running(call: Call) -> bool:
     """Whether the fit of `call` is still under way on some thread. An exception ends it with no hook."""
-    fits = chain.from_iterable(map(_fits, sys._current_frames().values()))
-    return any(getattr(names.get("epoch_iterator"), "call", None) is call for names in fits)
+    return any(
+        getattr(names.get("epoch_iterator"), "call", None) is call
+        for innermost in sys._current_frames().values()
+        for names in _fits(innermost)
+    )
 
 
 def siblings() -> list[Any]:

@@ -1,0 +1,26 @@
+"""One rank of torch DDP on gloo: a plain loop, then Keras's fit."""
+
+import torch
+import torch.distributed as dist
+
+import keras_bigdata as kbd
+from tests.training.engines.keras_runs import fit_and_measure
+from tests.training.engines.problem import BATCH_PER_RANK, EPOCHS, RATE, flat, problem, report
+
+dist.init_process_group("gloo")
+layer = torch.nn.Linear(3, 1)
+for parameter in layer.parameters():
+    torch.nn.init.zeros_(parameter)
+model = torch.nn.parallel.DistributedDataParallel(layer)
+optimizer = torch.optim.SGD(model.parameters(), RATE)
+batches = kbd.Loader(*problem(), batch_size=BATCH_PER_RANK).shard().to_torch()
+for _ in range(EPOCHS):
+    for x, y in batches:
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(model(x), y).backward()
+        optimizer.step()
+
+*_, results = fit_and_measure(lambda sequence: sequence.shard())
+report(loop=flat(parameter.detach().numpy() for parameter in layer.parameters()), **results)
+dist.barrier()
+dist.destroy_process_group()

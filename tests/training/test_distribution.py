@@ -1,0 +1,107 @@
+"""Two real processes on loopback, against SGD in numpy with the global batch."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.training.engines.problem import BATCH_PER_RANK, descend, errors, problem
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names the loopback device")
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in sockets]
+
+
+def launch(folder, script, backend, *arguments, codes=(0,)):
+    """Run a script as both ranks. Returns what each reported, or its output if it reported nothing."""
+    ports, processes = free_ports(2), []
+    cluster = {"worker": [f"127.0.0.1:{port}" for port in ports]}
+    with ExitStack() as stack:
+        for rank in range(2):
+            engine = {
+                "torch": {"RANK": str(rank), "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"},
+                "jax": {"PROCESS": str(rank), "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{ports[0]}"},
+                "tensorflow": {
+                    "TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": "worker", "index": rank}})
+                },
+            }[backend]
+            environment = {
+                **os.environ,
+                **engine,
+                "KERAS_BACKEND": backend,
+                "JAX_PLATFORMS": "cpu",
+                "CUDA_VISIBLE_DEVICES": "",
+                "MASTER_ADDR": "127.0.0.1",
+                "MASTER_PORT": str(ports[0]),
+                "OMP_NUM_THREADS": "1",
+                "REPORT": str(folder / f"{rank}.json"),
+            }
+            (folder / f"{rank}.json").unlink(missing_ok=True)
+            log = stack.enter_context(open(folder / f"{rank}.log", "w"))
+            command = [sys.executable, "-m", f"tests.training.engines.{script}", *map(str, arguments)]
+            process = subprocess.Popen(
+                command, cwd=Path(__file__).parents[2], env=environment, stdout=log, stderr=log
+            )
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        results = []
+        for rank, process in enumerate(processes):
+            code, output = process.wait(200), (folder / f"{rank}.log").read_text()
+            assert code in codes, output
+            report = folder / f"{rank}.json"
+            results.append(json.loads(report.read_text()) if report.exists() else output)
+    return results
+
+
+def assert_as_one_process(weights, batch_size=2 * BATCH_PER_RANK):
+    np.testing.assert_allclose(weights, descend(batch_size), rtol=0, atol=1e-5)
+
+
+def assert_fit_and_scores(results):
+    assert_as_one_process(results["weights"])
+    assert len(results["scores"]) == 4
+    for rows, scores in results["scores"].items():
+        error = errors(np.array(results["weights"]), *problem(int(rows)))
+        np.testing.assert_allclose(scores, [np.mean(error**2), np.mean(abs(error))], rtol=1e-5, err_msg=rows)
+
+
+def test_torch_ddp_in_a_plain_loop_and_in_fit(tmp_path):
+    for rank in launch(tmp_path, "torch_ddp", "torch"):
+        assert_as_one_process(rank["loop"])
+        assert_fit_and_scores(rank)
+
+
+def test_keras_distribution_shards_once_and_resumes_an_open_accumulation_window(tmp_path):
+    # The slower rank may hear of the other's death before it reaches its own.
+    ends = (-signal.SIGKILL, -signal.SIGABRT, 1)
+    for rank in launch(tmp_path, "jax_distribution", "jax", tmp_path / "run", "kill", codes=ends):
+        assert_fit_and_scores(rank["plain"])
+        assert_fit_and_scores(rank["by_hand"])
+        assert (rank["length"], rank["epoch"]) == (6, 2)
+    for rank in launch(tmp_path, "jax_distribution", "jax", tmp_path / "run", "resume"):
+        assert rank["steps"] == [3, 4, 5]
+        assert_as_one_process(rank["weights"], 4 * BATCH_PER_RANK)
+
+
+def test_multi_worker_mirrored_strategy_under_tf_keras(tmp_path):
+    for rank in launch(tmp_path, "tf_multi_worker", "tensorflow"):
+        assert_as_one_process(rank["shards"])
+        assert_as_one_process(rank["whole"])
+
+
+def test_keras_3_cannot_fit_under_multi_worker_mirrored_strategy_even_without_us(tmp_path):
+    """When this fails, Keras has mended it: lift the limit in docs/distributed.md."""
+    assert "PerReplica" in "".join(
+        launch(tmp_path, "keras3_multi_worker", "tensorflow", codes=(1, -signal.SIGABRT))
+    )
