@@ -140,7 +140,9 @@ class _Windows(DiskArray):
 
     @cached_property
     def _cached_row_bytes(self) -> int:
-        """Each window adds `stride` rows to the cache, and a block of them needs the next block too."""
+        """An overlapping window adds `stride` rows to the cache, and a block needs the next one too."""
+        if self._row_bytes <= self._stride * self._series._row_bytes and not self._block_bytes:
+            return self._row_bytes
         return 2 * self._stride * self._series._row_bytes
 
     @cached_property

@@ -124,7 +124,7 @@ def _remedy(cause: str, sequence: Any) -> str:
     if cause == "decoding":
         if not arrays:
             return f"Set {more} if cores are free, or store the images at the size that the model takes."
-        return f"Raise memory= so that blocks are kept, set {more}, or rewrite the files with keras-bigdata repack."
+        return f"Raise memory=, set {more}, or rewrite the files with `keras-bigdata repack`."
     if not arrays:
         return f"Set {more}, or copy the files to a local disk."
     return (

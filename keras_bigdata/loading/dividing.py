@@ -26,8 +26,6 @@ class Division:
         self.rows = ascending(rows)
         self._lead, self._arrays, self._as_given = lead, arrays, rows
         self._windows = [array for array in arrays if overlap(array)]
-        if not len(rows):
-            raise ValueError("This loader has no rows to split.")
         if not isinstance(self.rows, range) and np.any(self.rows[1:] == self.rows[:-1]):
             raise ValueError(
                 "This subset repeats rows, which a split would leak from one part into another. "
@@ -45,8 +43,6 @@ class Division:
         seed: int,
     ) -> np.ndarray:
         """The part of each of `rows`. None is empty."""
-        if isinstance(seed, bool) or not isinstance(seed, int | np.integer):
-            raise ValueError(f"seed={seed!r} is not a whole number.")
         if shuffle and groups is None and self._windows:
             raise ValueError(f"These windows overlap, so a shuffled split would leak. {_KEEP_WINDOWS_APART}")
         if not shuffle and strata is not None and (groups is not None or gap or self._windows):

@@ -27,7 +27,7 @@ class Unfit(ValueError):
 
 
 class Labels:
-    """Turns the stored labels into their places in `names`. Of several outputs, it is for the one with text."""
+    """Turns stored labels into their places in `names`; of several outputs, those that are text."""
 
     def __init__(self, y: list[DiskArray], class_names: str | Iterable[Any]) -> None:
         if not y:
@@ -35,8 +35,8 @@ class Labels:
         candidates = y if len(y) == 1 else [array for array in y if _is_text(array[:1])]
         if len(candidates) != 1:
             raise ValueError(
-                f"class_names is for one output, but {len(candidates)} of the {len(y)} arrays in y hold text. "
-                "Encode the labels in a transform."
+                f"class_names is for one output, but {len(candidates)} of the {len(y)} arrays in y hold "
+                "text. Encode the labels in a transform."
             )
         self.array, self._alone = candidates[0], len(y) == 1
         everything = range(len(self.array))
@@ -123,7 +123,7 @@ def ids_of(batch: np.ndarray) -> np.ndarray:
 
 
 def read_codes(array: DiskArray, rows: Rows, reader: Reader) -> tuple[np.ndarray, np.ndarray]:
-    """The sorted distinct values that `reader` finds in the ascending `rows`, and each row's place among them."""
+    """The sorted values that `reader` finds in the ascending `rows`, and each row's place among them."""
     found = []
     for values in _read(array, rows, reader):
         distinct, which = np.unique(values.ravel(), return_inverse=True)

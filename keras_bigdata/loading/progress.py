@@ -10,7 +10,7 @@ _REDRAW_S = 0.1
 
 @contextmanager
 def progress(title: str, total: int, *, done: int = 0, show: bool = True) -> Iterator[Callable[[int], None]]:
-    """Give a function that counts rows towards `total`. The bar is on stderr; a log gets only its last state."""
+    """Give a function that counts rows towards `total`. The bar is on stderr; a log gets one line."""
     if not show:
         yield lambda rows: None
         return

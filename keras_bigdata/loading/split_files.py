@@ -100,7 +100,7 @@ def read_split(path: str | os.PathLike[str], lead: DiskArray, rows: Rows) -> tup
     if (unlisted := parts == _UNLISTED).any():
         warnings.warn(
             f"{table.path} leaves out {np.count_nonzero(unlisted):,} of {len(rows):,} rows, the first being "
-            f"{where(lead, rows[int(unlisted.argmax())])}. If that is meant, list them with the split {_NONE!r}.",
+            f"{where(lead, rows[int(unlisted.argmax())])}. If that is meant, give them the split {_NONE!r}.",
             stacklevel=3,
         )
     return names, np.maximum(parts, LEFT_OUT)

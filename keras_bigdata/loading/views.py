@@ -12,12 +12,14 @@ import numpy as np
 from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.loading.dividing import Division
 from keras_bigdata.loading.labels import Labels, class_output, classes_of, listing, read_codes
+from keras_bigdata.loading.options import whole
 from keras_bigdata.loading.split_files import read_split
+from keras_bigdata.loading.store import Store
 from keras_bigdata.order.balance import Balance
 from keras_bigdata.order.shares import apportion, exact_shares
 from keras_bigdata.order.tables import Rows, ascending, count_codes, select
 
-MEASURING = {
+MEASURING: dict[str, Any] = {
     "shuffle": False,
     "augment": None,
     "drop_remainder": False,
@@ -29,7 +31,7 @@ MEASURING = {
 class Views:
     """The part of `Loader` that makes splits, folds and balanced views. It reads labels, never samples."""
 
-    _data: Any
+    _data: Store
     _rows: Rows
     _balance: Balance | None
     _labels: Labels | None
@@ -63,14 +65,11 @@ class Views:
         >>> train, val, test = loader.split([0.8, 0.1, 0.1], stratify=True, groups=patient_ids)
         """
         shares = _fractions(fractions)
-        if not _is_whole(gap) or gap < 0:
-            raise ValueError(f"gap={gap!r} is not a number of rows. Give a whole number from 0 up.")
+        gap, seed = whole("gap", gap, 0), whole("seed", seed, 0)
         if gap and shuffle:
             raise ValueError("gap= belongs to a chronological split. Pass shuffle=False with it.")
         division = self._division()
-        parts = division.parts(
-            shares, self._strata(stratify), groups, shuffle=shuffle, gap=int(gap), seed=seed
-        )
+        parts = division.parts(shares, self._strata(stratify), groups, shuffle=shuffle, gap=gap, seed=seed)
         return tuple(
             self._part(select(division.rows, parts == part), part == 0) for part in range(len(shares))
         )
@@ -83,12 +82,11 @@ class Views:
         >>> for train, val in loader.folds(5, stratify=True):
         ...     scores.append(make_model().fit(train, validation_data=val))
         """
-        if not _is_whole(k) or not 2 <= k <= len(self._rows):
-            raise ValueError(
-                f"k={k!r} cannot be used: {len(self._rows):,} rows make 2 folds or more, a row each."
-            )
+        k, seed = whole("k", k, 2), whole("seed", seed, 0)
+        if k > len(self._rows):
+            raise ValueError(f"k={k} folds need as many rows, and this loader has {len(self._rows):,}.")
         division = self._division()
-        parts = division.parts([Fraction(1, int(k))] * k, self._strata(stratify), groups, seed=seed)
+        parts = division.parts([Fraction(1, k)] * k, self._strata(stratify), groups, seed=seed)
         rows = division.rows
         return (
             (self._part(select(rows, parts != fold), True), self._part(select(rows, parts == fold), False))
@@ -138,8 +136,6 @@ class Views:
 
     def _classes(self, rows: Rows, purpose: str) -> tuple[list[Any], np.ndarray]:
         """The classes in `rows`, as batches have them, and each row's place among those."""
-        if not len(rows):
-            raise ValueError(f"{purpose} needs labels, and this loader has no rows.")
         reader = classes_of if self._labels is None else self._labels.encode
         found, codes = read_codes(self._class_output(purpose), rows, reader)
         return found.tolist(), codes
@@ -162,10 +158,6 @@ class Views:
 
     def _part(self, rows: Rows, training: bool) -> Self:
         return self._view(rows=rows, **({} if training else MEASURING))
-
-
-def _is_whole(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def _fractions(fractions: Any) -> list[Fraction]:

@@ -61,7 +61,7 @@ def borders(
 
 
 def keep_apart(rows: Rows, parts: np.ndarray, reach: int, starts: np.ndarray | None = None) -> np.ndarray:
-    """Leave out each row that is within `reach` rows of one in a later part (of its series, with `starts`)."""
+    """Leave out each row within `reach` rows of one in a later part. `starts` is as for `borders`."""
     kept = parts.copy()
     for before, after in borders(rows, parts, reach, starts):
         for own, run in ((after, slice(max(after - reach, 0), after)), (before, slice(after, after + reach))):

@@ -1,0 +1,188 @@
+"""Predictions that go to disk as they are made."""
+
+import hashlib
+import json
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_bigdata.arrays.opening import open_array
+from keras_bigdata.loading.loader import Loader
+from keras_bigdata.loading.one_pass import OnePass
+from keras_bigdata.loading.progress import progress
+from keras_bigdata.training.prediction_files import HDF5_SUFFIXES, Draft, Output
+
+#: Progress is saved as often as takes this share of the time, and at least once in the longest interval.
+_SAVING_SHARE = 0.02
+_LONGEST_INTERVAL_S = 30.0
+
+
+def predict_to(model: Any, data: Any, path: str | os.PathLike[str], *, verbose: bool = True) -> Any:
+    """Write `model.predict(data)` to a `.npy` or `.h5` file in flat memory, and return it as `DiskArray`s.
+
+    `data` is a sequence, a Loader, an image flow, or anything that a Loader takes as x. Rows come in file
+    order, without `augment`. `path` is written only when all is done; an interrupted run goes on when it
+    is run again with the same weights and data.
+
+    >>> embeddings = kbd.predict_to(encoder, kbd.NpySequence("clips/"), "embeddings.npy")
+    >>> embeddings[:10]
+    """
+    target = Path(path).expanduser()
+    if target.suffix.lower() not in (".npy", *HDF5_SUFFIXES) or target.is_dir():
+        raise ValueError(f"{target} names no format. Give a file that ends in .npy, .h5 or .hdf5.")
+    source = data if hasattr(data, "_course") else Loader(data)
+    inputs = []
+    if isinstance(source, Loader):
+        if source._options.world_size > 1:
+            raise ValueError(
+                "predict_to needs all rows in file order, and this loader is one rank's shard. "
+                "Give it the loader that shard() was called on, from one process."
+            )
+        inputs = [file for array in source._data.arrays.values() for file in array.files]
+    with closing(OnePass(source)) as batches, _predicting(model) as predict:
+        x = batches.x(0)
+        first = predict(x)
+        outputs = _outputs(model, first, target, batches.rows)
+        _refuse_to_overwrite(inputs, outputs)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        job = _job(model, batches, x, outputs, inputs)
+        with closing(Draft(target, outputs, job)) as draft:
+            arrays = _checked(first, x, outputs, 0)
+            place = draft.resume()
+            if place is None or not _same_work(draft, place, batches, arrays):
+                draft.start()
+                draft.write(0, arrays)
+                place = {"batches": 1, "rows": len(arrays[0]), "last_input": _digest(x)}
+            _fill(draft, place, batches, predict, outputs, verbose)
+            draft.finish()
+    return keras.tree.pack_sequence_as(first, [open_array([output.path], output.key) for output in outputs])
+
+
+def _fill(
+    draft: Draft,
+    place: dict[str, Any],
+    batches: OnePass,
+    predict: Callable[[Any], Any],
+    outputs: list[Output],
+    verbose: bool,
+) -> None:
+    """Predict from `place` to the end."""
+    written, due = None, 0.0
+
+    def save() -> None:
+        if written is not None:
+            draft.save({"batches": written[0], "rows": written[1], "last_input": _digest(written[2])})
+
+    row = place["rows"]
+    try:
+        with progress("Predicting", batches.rows, done=row, show=verbose) as advance:
+            for index in range(place["batches"], len(batches)):
+                x = batches.x(index)
+                arrays = _checked(predict(x), x, outputs, row)
+                draft.write(row, arrays)
+                row += len(arrays[0])
+                written = (index + 1, row, x)
+                advance(len(arrays[0]))
+                if (began := time.monotonic()) >= due:
+                    save()
+                    now = time.monotonic()
+                    due = now + min((now - began) / _SAVING_SHARE, _LONGEST_INTERVAL_S)
+    except BaseException:
+        # A full disk must not hide the error that stopped the run.
+        with suppress(OSError):
+            save()
+        raise
+    if row != batches.rows:
+        raise ValueError(f"The batches held {row:,} samples, not {batches.rows:,}. {_ROW_FOR_ROW}")
+
+
+_ROW_FOR_ROW = "predict_to writes one row for each sample, so a transform must keep their number."
+
+
+@contextmanager
+def _predicting(model: Any) -> Iterator[Callable[[Any], Any]]:
+    if keras.backend.backend() != "torch":
+        yield model.predict_on_batch
+        return
+    import torch
+
+    # predict() does both of these, but predict_on_batch() neither.
+    model.eval()
+    with torch.no_grad():
+        yield model.predict_on_batch
+
+
+def _outputs(model: Any, predictions: Any, target: Path, rows: int) -> list[Output]:
+    """Where each output goes: a dataset of the one HDF5 file, or a .npy file of its own."""
+    leaves = keras.tree.flatten_with_path(predictions)
+    names = ["_".join(map(str, steps)) or "predictions" for steps, _ in leaves]
+    given = getattr(model, "output_names", None) or []
+    if isinstance(predictions, list | tuple) and len(set(given)) == len(given) == len(leaves):
+        names = list(given)
+    names = [re.sub(r"[^\w-]", "_", name) for name in names]
+    if len({name.lower() for name in names}) < len(names):
+        names = [f"{name}_{number}" for number, name in enumerate(names)]
+    outputs = []
+    for name, (_, values) in zip(names, leaves, strict=True):
+        if not isinstance(values, np.ndarray) or values.dtype.kind in "OSU" or not values.ndim:
+            raise ValueError(f"The output {name!r} is not an array of numbers with a row for each sample.")
+        # Neither format has bfloat16 or float8, and float32 holds them exactly.
+        dtype = values.dtype if values.dtype.isbuiltin == 1 else np.dtype(np.float32)
+        shape = (rows, *values.shape[1:])
+        if target.suffix.lower() in HDF5_SUFFIXES:
+            outputs.append(Output(target, name, shape, dtype))
+        else:
+            own = target if len(leaves) == 1 else target.with_stem(f"{target.stem}_{name}")
+            outputs.append(Output(own, None, shape, dtype))
+    return outputs
+
+
+def _refuse_to_overwrite(inputs: list[str], outputs: list[Output]) -> None:
+    for path in {output.path for output in outputs}:
+        if path.exists() and any(map(path.samefile, inputs)):
+            raise ValueError(f"{path} is one of the files that are being read. Choose another path.")
+
+
+def _checked(predictions: Any, x: Any, outputs: list[Output], row: int) -> list[np.ndarray]:
+    arrays, count = keras.tree.flatten(predictions), len(keras.tree.flatten(x)[0])
+    if row + count > outputs[0].shape[0]:
+        raise ValueError(f"The batches hold more than {outputs[0].shape[0]:,} samples. {_ROW_FOR_ROW}")
+    for values, output in zip(arrays, outputs, strict=True):
+        if values.shape != (count, *output.shape[1:]):
+            raise ValueError(
+                f"The {count} samples from row {row:,} gave predictions of shape {values.shape}, where "
+                f"{(count, *output.shape[1:])} was due. Every sample must give one row of the same shape; "
+                'with pad_to="longest", give a number instead.'
+            )
+    return arrays
+
+
+def _job(model: Any, batches: OnePass, x: Any, outputs: list[Output], inputs: list[str]) -> str:
+    """A name that changes with the weights, the data and the shape of the result."""
+    stamps = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, inputs)]
+    shapes = [(output.path.name, output.key, output.shape, output.dtype.str) for output in outputs]
+    weights = [_digest(keras.ops.convert_to_numpy(weight)) for weight in model.weights]
+    facts = [batches.describe(), stamps, shapes, weights, _digest(x)]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _same_work(draft: Draft, place: dict[str, Any], batches: OnePass, first: list[np.ndarray]) -> bool:
+    """Code has no fingerprint, so compare what the model and the transform make of known batches."""
+    return _digest(batches.x(place["batches"] - 1)) == place["last_input"] and all(
+        np.allclose(old, new.astype(old.dtype), rtol=1e-4, atol=1e-6, equal_nan=True)
+        for old, new in zip(draft.head(len(first[0])), first, strict=True)
+    )
+
+
+def _digest(arrays: Any) -> str:
+    digest = hashlib.sha256()
+    for values in map(np.ascontiguousarray, keras.tree.flatten(arrays)):
+        digest.update(repr(values.tolist()).encode() if values.dtype.hasobject else values.tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,99 @@
+import h5py
+import numpy as np
+import pytest
+
+import keras_bigdata as kbd
+
+LENGTHS = [3, 5, 1, 4]
+
+
+def samples(lengths, features=()):
+    return [np.full((length, *features), number + 1, np.float32) for number, length in enumerate(lengths)]
+
+
+def stacked_files(folder, arrays):
+    for number, values in enumerate(arrays):
+        np.save(folder / f"clip_{number}.npy", values)
+    return kbd.open_array(folder / "clip_*.npy", stack=True)
+
+
+def stacked_keys(folder, arrays):
+    with h5py.File(folder / "clips.h5", "w") as file:
+        for number, values in enumerate(arrays):
+            file[f"clip_{number}"] = values
+    return kbd.open_array(folder / "clips.h5", "clip_*", stack=True)
+
+
+def vlen_rows(folder, arrays):
+    with h5py.File(folder / "clips.h5", "w") as file:
+        rows = file.create_dataset("clips", (len(arrays),), h5py.vlen_dtype(arrays[0].dtype))
+        for number, values in enumerate(arrays):
+            rows[number] = values
+    return kbd.open_array(folder / "clips.h5")
+
+
+stores = pytest.mark.parametrize("store", [stacked_files, stacked_keys, vlen_rows])
+
+
+@stores
+@pytest.mark.parametrize(("pad_to", "widths"), [("longest", [5, 4]), (6, [6, 6])])
+def test_batches_equal_numpy_pad(tmp_path, store, pad_to, widths):
+    arrays = samples(LENGTHS, () if store is vlen_rows else (2,))
+    loader = kbd.Loader(store(tmp_path, arrays), batch_size=2, shuffle=False, pad_to=pad_to, pad_value=-1)
+    for number, ((x,), width) in enumerate(zip(loader, widths, strict=True)):
+        expected = [
+            np.pad(values, [(0, width - len(values)), (0, 0)][: values.ndim], constant_values=-1)
+            for values in arrays[2 * number : 2 * number + 2]
+        ]
+        np.testing.assert_array_equal(x, expected)
+        assert x.dtype == np.float32
+
+
+@stores
+def test_a_longer_sample_is_an_error(tmp_path, store):
+    with pytest.raises(kbd.DataError, match=r"clip.* has length 5, more than pad_to=4"):
+        list(kbd.Loader(store(tmp_path, samples(LENGTHS)), pad_to=4))
+
+
+@stores
+def test_without_pad_to_the_error_says_to_use_it(tmp_path, store):
+    with pytest.raises(kbd.DataError, match="pad_to"):
+        list(kbd.Loader(store(tmp_path, samples(LENGTHS))))
+
+
+def test_vlen_rows_of_one_length_need_no_padding(tmp_path):
+    assert kbd.Loader(vlen_rows(tmp_path, samples([3, 3])))[0][0].shape == (2, 3)
+
+
+def test_other_axes_must_agree(tmp_path):
+    with pytest.raises(kbd.DataError, match=r"clip_1\.npy"):
+        list(kbd.Loader(stacked_files(tmp_path, [np.ones((3, 2)), np.ones((3, 4))]), pad_to=5))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"pad_to": 0}, "pad_to=0"),
+        ({"pad_to": "max"}, "longest"),
+        ({"pad_to": 5, "pad_value": -1}, "pad_value=-1"),
+        ({"pad_to": 5, "pad_value": np.nan}, "pad_value=nan"),
+        ({"pad_to": 5, "pad_value": 0.5}, "pad_value=0.5"),
+    ],
+)
+def test_options_that_do_not_fit(tmp_path, options, message):
+    with pytest.raises(ValueError, match=message):
+        list(kbd.Loader(vlen_rows(tmp_path, [np.ones(2, np.uint8), np.ones(3, np.uint8)]), **options))
+
+
+@pytest.mark.keras
+def test_lengths_16_16_32_train(tmp_path):
+    import keras
+
+    x = stacked_files(tmp_path, samples([16, 16, 32], (1,)))
+    sequence = kbd.ArraySequence(x, np.zeros((3, 1)), batch_size=1, shuffle=False, pad_to="longest")
+    total = keras.layers.Lambda(lambda clip: keras.ops.sum(clip, axis=1))
+    model = keras.Sequential(
+        [keras.Input((None, 1)), total, keras.layers.Dense(1, kernel_initializer="ones")]
+    )
+    model.compile(keras.optimizers.SGD(0.0), "mae")
+    assert model.fit(sequence, verbose=0).history["loss"] == pytest.approx([(16 + 32 + 96) / 3])
