@@ -10,12 +10,26 @@ import numpy as np
 
 from keras_bigdata.arrays.paths import DATA_SUFFIXES
 from keras_bigdata.formats import hdf5_live, mapped
-from keras_bigdata.formats.entry import Entry
+from keras_bigdata.formats.entry import Entry, listed
 from keras_bigdata.formats.indexable import Foreign
 from keras_bigdata.storage.errors import DataError
 
 
-def entry(source: Any) -> Entry:
+def pick(source: Any, key: str | None) -> tuple[Entry, tuple[str, ...]]:
+    """An entry for `source`, and the fields that `key` picks from its rows."""
+    h5py = sys.modules.get("h5py")
+    if h5py and isinstance(source, h5py.Group):
+        source, key = hdf5_live.member(source, key), None
+    elif key is not None and hasattr(source, "columns"):
+        if key not in source.columns:
+            raise DataError(
+                f"The table has no column {key!r}. Its columns are {listed(list(source.columns))}."
+            )
+        source, key = source[key], None
+    return _entry(source), tuple(filter(None, (key or "").split("/")))
+
+
+def _entry(source: Any) -> Entry:
     library = type(source).__module__.partition(".")[0]
     h5py = sys.modules.get("h5py")
     if h5py and isinstance(source, h5py.Dataset):

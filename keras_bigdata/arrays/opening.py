@@ -2,8 +2,7 @@
 
 import operator
 import os
-import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from keras_bigdata.arrays.paths import expand, is_path, natural_key
 from keras_bigdata.arrays.request import Keys, Request
 from keras_bigdata.arrays.shards import cast_dtype, joined
 from keras_bigdata.formats.entry import Entry, listed
-from keras_bigdata.formats.piece import Piece
+from keras_bigdata.formats.promotion import holds
 from keras_bigdata.formats.stack import Stack
 from keras_bigdata.storage.errors import DataError
 from keras_bigdata.storage.files import File
@@ -67,28 +66,34 @@ def open_array(
     request = Request(
         key, dtype, None if sizes is None else tuple(sizes), offset, operator.index(sample_axis)
     )
-    if isinstance(source, Iterator):
-        # Path.glob and iterdir give their files in an order that depends on the disk.
-        source = list(source)
-        source = (
-            sorted(source, key=lambda path: natural_key(os.fspath(path))) if _is_paths(source) else source
-        )
+    source = _as_paths(source, stack)
     if is_path(source) or _is_paths(source):
         paths = expand(source)
         return _stacked(paths, request, astype) if stack else _concatenated(paths, request, astype)
-    h5py = sys.modules.get("h5py")
-    if h5py and isinstance(source, h5py.Group):
-        raise TypeError(
-            "An h5py file or group is not an array. Pass one of its datasets, or its path and a key."
-        )
     if stack:
         raise ValueError("stack=True makes a sample of each file or key, so it needs paths, not an array.")
-    if isinstance(source, DiskArray) and (key, astype, sample_axis) == (None, None, 0):
+    if isinstance(source, DiskArray) and (key, sample_axis) == (None, 0):
         request.check(Entry(source._where(), "", source.shape, source.dtype), ())
-        return source
-    return _from_entries(
-        [(objects.entry(source), tuple(filter(None, (key or "").split("/"))))], request, astype
-    )
+        if astype is None:
+            return source
+        if type(source) is DiskArray and all(holds(source.dtype, p.dtype) for p in source._pieces):
+            return joined(source._pieces, astype)
+    return _from_entries([objects.pick(source, key)], request, astype)
+
+
+def _as_paths(source: Any, stack: bool) -> Any:
+    """`source` as a path or a list of paths, where it stands for files."""
+    if isinstance(source, np.lib.npyio.NpzFile) and is_path(name := getattr(source.fid, "name", None)):
+        return name
+    if isinstance(source, Iterator | Set):
+        # Sets, Path.glob and iterdir give their files in an order that depends on chance or on the disk.
+        items = list(source)
+        if _is_paths(items):
+            return sorted(items, key=lambda path: natural_key(os.fspath(path)))
+        return items if isinstance(source, Iterator) else source
+    if stack and hasattr(source, "tolist") and source.ndim == 1 and source.dtype.kind in "OU":
+        return source.tolist()
+    return source
 
 
 def as_array(source: Any) -> DiskArray:
@@ -128,19 +133,12 @@ def _stacked(paths: list[str], request: Request, astype: Any) -> DiskArray:
         return DiskArray([Stack(paths, request.sample_of_file, model, astype=cast)])
     model = Keys(request, file, entries)(keys[0])
     cast = None if astype is None else cast_dtype([model], astype)
-    pieces: list[Piece] = [Stack(keys, Keys(request, file, entries), model, file=file, astype=cast)]
+    stacks = [Stack(keys, Keys(request, file, entries), model, file=file, astype=cast)]
     for file in map(File, paths[1:]):
         entries = request.entries(file)
-        pieces.append(
-            Stack(
-                _some_keys(request, entries, file),
-                Keys(request, file, entries),
-                model,
-                file=file,
-                astype=cast,
-            )
-        )
-    return DiskArray(pieces)
+        keys = _some_keys(request, entries, file)
+        stacks.append(Stack(keys, Keys(request, file, entries), model, file=file, astype=cast))
+    return DiskArray(stacks)
 
 
 def _some_keys(request: Request, entries: Mapping[str, Entry], file: File) -> list[str]:

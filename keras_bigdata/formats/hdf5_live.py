@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from keras_bigdata.formats import hdf5
-from keras_bigdata.formats.entry import Entry, pick
+from keras_bigdata.formats.entry import Entry, listed, pick
 from keras_bigdata.formats.hdf5_handles import lock
 from keras_bigdata.formats.indexable import Indexable
 from keras_bigdata.formats.piece import Piece
@@ -24,6 +24,20 @@ def entry(dataset: Any) -> Entry:
     if path and owner.mode == "r" and not owner.swmr_mode:
         return pick(hdf5.Listing(File(path)), dataset.name.lstrip("/"), path)[0]
     return _LiveEntry(dataset, path)
+
+
+def member(group: Any, key: str | None) -> Any:
+    """The dataset `key` of an h5py file or group."""
+    import h5py
+
+    if not group:
+        raise DataError("The h5py file is closed. Pass it while it is open, or pass its path.")
+    if not isinstance(found := group.get(key or "."), h5py.Dataset):
+        problem = "is not one array" if key is None else f"has no dataset {key!r}"
+        raise DataError(
+            f"{group.name!r} in {group.file.filename} {problem}. Give a key: {listed(list(group))}."
+        )
+    return found
 
 
 def writer(path: str) -> Any:

@@ -35,6 +35,7 @@ class Stack(Piece):
         self._casts = astype is not None
         self._sample_bytes = super().row_bytes
         self._is_uneven = False
+        self._stamps = np.zeros(len(names) if file is None else 0, np.int64)
 
     @property
     def paths(self) -> Sequence[str]:
@@ -47,15 +48,17 @@ class Stack(Piece):
     def label(self, row: int) -> str:
         return self.names[row] if self.file is None else f"{self.names[row]!r} in {self.path}"
 
-    def reordered(self, rows: Iterable[int]) -> "Stack":
+    def reordered(self, rows: list[int]) -> "Stack":
         other = copy.copy(self)
         other.names = [self.names[row] for row in rows]
+        other._stamps = self._stamps[rows] if self.file is None else self._stamps
         return other
 
-    def uneven(self) -> Piece:
+    def uneven(self, dtype: np.dtype | None = None) -> Piece:
         if self._is_uneven or not self.sample_shape:
             return self
         other = copy.copy(self)
+        other.sample_dtype = self.sample_dtype if dtype is None else dtype
         other.shape, other.dtype, other._is_uneven = (len(self),), np.dtype(object), True
         return other
 
@@ -69,12 +72,24 @@ class Stack(Piece):
         for row, slot in zip(rows, slots, strict=True):
             sample = self._open_sample(self.names[row])
             self._check(sample, row)
+            self._watch(sample, row)
             if self._is_uneven:
                 values = np.empty(sample.shape, self.sample_dtype)
                 sample.read_into(0, 1, values)
                 out[slot] = values[0]
             else:
                 sample.read_into(0, 1, out[slot : slot + 1])
+
+    def _watch(self, sample: Piece, row: int) -> None:
+        """Each read opens the file anew, so its size and time are remembered from the first."""
+        if self.file is None and sample.file is not None and sample.file.watch:
+            stamp = hash(sample.file.stamp()) or 1
+            if self._stamps[row] not in (0, stamp):
+                raise DataError(
+                    f"{self.label(row)} changed after it was first read. Leave data files alone while they "
+                    "are in use, and open the data again to read the new contents."
+                )
+            self._stamps[row] = stamp
 
     def _check(self, sample: Piece, row: int) -> None:
         shape, expected = sample.shape[1:], self.sample_shape
