@@ -52,8 +52,10 @@ class NumpyArrayIterator(Iterator):
             ("y", y),
             ("sample_weight", sample_weight),
         ]:
-            if part is not None and len(part) != len(x):
-                raise ValueError(f"x has {len(x):,} images, but {name} has the length {len(part):,}.")
+            if part is not None and part.shape[:1] != (len(x),):
+                raise ValueError(
+                    f"x has {len(x):,} images, but {name} has shape {part.shape}: the lengths must agree."
+                )
         rows = subset_rows(len(x), subset, image_data_generator)
         if subset is not None and y is not None and not ignore_class_split:
             _check_classes(y, rows.stop if subset == "validation" else rows.start)

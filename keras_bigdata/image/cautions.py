@@ -86,6 +86,6 @@ def scaling_in_augment(generator: Any) -> None:
         _once(
             generator,
             "augment",
-            f"augment= runs only in training, so validation and predict will not get this generator's {name}. "
-            "Scale the images in transform= or in the model instead.",
+            f"augment= runs only in training, so validation and predict will not get this generator's "
+            f"{name}. Scale the images in transform= or in the model instead.",
         )

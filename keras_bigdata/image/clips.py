@@ -85,7 +85,12 @@ def _images(generator: Any, x: np.ndarray, drawn: list[dict[str, Any]], size: tu
 def _masks(generator: Any, y: np.ndarray, drawn: list[dict[str, Any]], shape: tuple[int, ...]) -> np.ndarray:
     """The images' geometry alone, with nearest interpolation and in the masks' own dtype."""
     size = parameters.image_size(generator, shape[-3:])
-    if 4 <= y.ndim <= len(shape) and parameters.image_size(generator, y.shape[-3:]) == size:
+    one_a_frame = y.shape == (*shape[:-3], *size)
+    if (
+        not one_a_frame
+        and 4 <= y.ndim <= len(shape)
+        and parameters.image_size(generator, y.shape[-3:]) == size
+    ):
         shaped = np.moveaxis(y, generator.channel_axis - 4, -1)
     elif y.shape[-2:] == size:
         shaped = y[..., None]

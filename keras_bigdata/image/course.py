@@ -1,8 +1,8 @@
 """A flow as `fit`, `evaluate` and `predict` see it.
 
 Training takes the batches that endless `next(flow)` calls on a new flow give. Batch t of that stream draws
-from `seed + t`, and the first of each pass draws the pass's order too. So any batch can be made ahead of time,
-and resuming is a seek.
+from `seed + t`, and the first of each pass draws the pass's order too. So any batch can be made ahead of
+time, and resuming is a seek.
 """
 
 import hashlib
@@ -254,14 +254,20 @@ class TrainingCourse(FlowCourse):
 class MeasuringCourse(FlowCourse):
     """One pass in file order. It keeps the generator's transforms, on which test-time augmentation rests."""
 
-    def __init__(self, flow: Any, seed: int) -> None:
+    def __init__(self, flow: Any, seed: int, steps: int | None) -> None:
         super().__init__(flow, Position(), None)
         self._seed = seed + flow._position.measured
         self._rows = np.arange(flow.n)
+        if flow.shuffle and steps and steps < len(self):
+            # Folders are sorted by class, so their first batches would be no fair sample.
+            self._rows = np.random.RandomState(seed).permutation(flow.n)
         flow._position.measured += len(self)
 
     def order(self) -> np.ndarray:
         return self._rows
+
+    def state(self, count: int | None = None) -> dict[str, Any]:
+        return super().state(count) | {"total_batches_seen": 0}
 
     def _job(self, index: int) -> Job:
         size = self._flow.batch_size

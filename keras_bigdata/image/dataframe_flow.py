@@ -79,7 +79,7 @@ class DataFrameIterator(FileFlow):
         if class_mode in _LABEL_TYPES:
             self.classes = self.get_classes(table, y_col)
         elif class_mode == "raw":
-            self._targets = np.array(table[y_col])
+            self._targets: Any = np.array(table[y_col])
         elif class_mode == "multi_output":
             self._targets = [np.array(list(table[column])) for column in y_col]
         if weight_col:

@@ -14,7 +14,7 @@ import numpy as np
 from keras_bigdata.storage.forks import Lock
 
 Dice = Any  # a RandomState, or the np.random module, which has the same methods
-State = tuple[Any, ...]
+State = Any  # what get_state() gives
 
 _thread = threading.local()
 _lending = Lock()

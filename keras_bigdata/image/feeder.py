@@ -40,7 +40,7 @@ class Settings(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """How a flow's batches are made just now. It does not refer to the flow, so no worker keeps that alive."""
+    """How a flow's batches are made just now. It omits the flow, so that no worker keeps that alive."""
 
     generator: Any
     load: Callable[[Any, BlockCache, Meter], Any]
@@ -75,7 +75,7 @@ class Job:
 
 
 class _Made(NamedTuple):
-    """Finished images and the dice after them, or, with no `state`, stored images that are yet to be rendered."""
+    """Finished images and the dice after them; with no `state`, stored images yet to be rendered."""
 
     images: Any
     state: State | None
@@ -83,7 +83,7 @@ class _Made(NamedTuple):
 
 
 class _Keeper(BlockCache):
-    """Stops taking when full. Each pass wants everything once, so evicting would only lose what comes next."""
+    """Stops taking when full. A pass wants everything once, so evicting would lose what comes next."""
 
     def put(self, key: Hashable, block: np.ndarray) -> None:
         if self.size + block.nbytes + 1024 <= self.capacity:
@@ -95,7 +95,7 @@ class _Shop:
 
     def __init__(self, recipe: Recipe, cache: BlockCache) -> None:
         self.settings = settings = recipe.settings
-        self.renderer = Renderer(recipe.generator, settings.work_dtype)
+        self.renderer = Renderer(recipe.generator, settings.shape, settings.work_dtype)
         self.cache = cache
         count = settings.workers
         if count is None:

@@ -99,8 +99,6 @@ class FileFlow(Iterator):
 
     def _with_labels(self, x: np.ndarray, rows: Any) -> Any:
         y: Any
-        if self.class_mode is None:
-            return x
         if self.class_mode == "input":
             y = x.copy()
         elif self.class_mode == "raw":
@@ -111,8 +109,10 @@ class FileFlow(Iterator):
             y = np.zeros((len(rows), len(self.class_indices)), self.dtype)
             for hot, row in zip(y, rows, strict=True):
                 hot[self.classes[row]] = 1
-        else:
+        elif self.class_mode in ("binary", "sparse"):
             y = np.array([self.classes[row] for row in rows], self.dtype)
+        else:
+            return x
         return (x, y) if self.sample_weight is None else (x, y, self.sample_weight[rows])
 
     def _contents(self) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The statistics behind featurewise normalisation and ZCA, gathered in one pass over a few images at a time."""
+"""The statistics behind featurewise normalisation and ZCA, gathered a few images at a time."""
 
 import math
 from collections.abc import Iterator
@@ -70,7 +70,7 @@ def _augmented(generator: Any, slab: np.ndarray, source: Dice) -> np.ndarray:
     cautions.geometry(generator, slab.shape[1:])
     if generator.brightness_range is not None:
         cautions.blackout(generator, slab)
-    drawn = parameters.draw_columns(generator, slab.shape[1:], source, len(slab))
+    drawn = parameters.Lottery(generator, slab.shape[1:]).draw(source, len(slab))
     for _ in pipeline.transform_many(generator, slab, out, drawn):
         pass
     return out

@@ -14,7 +14,14 @@ _RETIRED = {
     "sort": "with shuffle=False the rows keep their order",
     "drop_duplicates": "call the dataframe's own drop_duplicates()",
 }
-_OURS = ("workers", "use_multiprocessing", "max_queue_size", "memory", "skip_unreadable")
+_FURTHER = (
+    "keep_aspect_ratio",
+    "workers",
+    "use_multiprocessing",
+    "max_queue_size",
+    "memory",
+    "skip_unreadable",
+)
 
 
 class FlowMethods:
@@ -45,10 +52,22 @@ class FlowMethods:
         """
         from keras_bigdata.image.array_flow import NumpyArrayIterator
 
-        order = batch_size, shuffle, sample_weight, seed
-        saving = save_to_dir, save_prefix, save_format
         return NumpyArrayIterator(
-            x, y, self, *order, self.data_format, *saving, subset, ignore_class_split, self.dtype, **options
+            x,
+            y,
+            self,
+            sample_weight=sample_weight,
+            ignore_class_split=ignore_class_split,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            save_to_dir=save_to_dir,
+            save_prefix=save_prefix,
+            save_format=save_format,
+            subset=subset,
+            data_format=self.data_format,
+            dtype=self.dtype,
+            **options,
         )
 
     def flow_from_directory(
@@ -78,11 +97,27 @@ class FlowMethods:
         """
         from keras_bigdata.image.directory_flow import DirectoryIterator
 
-        what = directory, self, target_size, color_mode, classes, class_mode
-        order = batch_size, shuffle, seed
-        saving = save_to_dir, save_prefix, save_format
-        reading = follow_links, subset, interpolation, keep_aspect_ratio, self.dtype
-        return DirectoryIterator(*what, *order, self.data_format, *saving, *reading, **options)
+        return DirectoryIterator(
+            directory,
+            self,
+            target_size=target_size,
+            color_mode=color_mode,
+            classes=classes,
+            class_mode=class_mode,
+            follow_links=follow_links,
+            interpolation=interpolation,
+            keep_aspect_ratio=keep_aspect_ratio,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            save_to_dir=save_to_dir,
+            save_prefix=save_prefix,
+            save_format=save_format,
+            subset=subset,
+            data_format=self.data_format,
+            dtype=self.dtype,
+            **options,
+        )
 
     def flow_from_dataframe(
         self,
@@ -121,15 +156,28 @@ class FlowMethods:
         if class_mode == "other":
             warnings.warn("class_mode='other' is deprecated: its name is now 'raw'.", DeprecationWarning, 2)
             class_mode = "raw"
-        what = dataframe, directory, self, x_col, y_col, weight_col, target_size, color_mode, classes
-        order = class_mode, batch_size, shuffle, seed
-        saving = save_to_dir, save_prefix, save_format
-        reading = (
-            subset,
-            interpolation,
-            kwargs.get("keep_aspect_ratio", False),
-            self.dtype,
-            validate_filenames,
+        options = {name: kwargs[name] for name in _FURTHER if name in kwargs}
+        return DataFrameIterator(
+            dataframe,
+            directory,
+            self,
+            x_col=x_col,
+            y_col=y_col,
+            weight_col=weight_col,
+            target_size=target_size,
+            color_mode=color_mode,
+            classes=classes,
+            class_mode=class_mode,
+            interpolation=interpolation,
+            validate_filenames=validate_filenames,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            save_to_dir=save_to_dir,
+            save_prefix=save_prefix,
+            save_format=save_format,
+            subset=subset,
+            data_format=self.data_format,
+            dtype=self.dtype,
+            **options,
         )
-        options = {name: kwargs[name] for name in _OURS if name in kwargs}
-        return DataFrameIterator(*what, *order, self.data_format, *saving, *reading, **options)

@@ -144,8 +144,8 @@ class ImageDataGenerator(FlowMethods):
     def fit(self, x: Any, augment: bool = False, rounds: int = 1, seed: int | None = None) -> None:
         """Find `mean`, `std` and `zca_whitening_matrix`, as far as the options need them.
 
-        `x` may be a memmap, an h5py dataset or a DiskArray larger than RAM. With `augment`, the statistics are
-        those of `rounds` random transforms of each image.
+        `x` may be a memmap, an h5py dataset or a DiskArray larger than RAM. With `augment`, the statistics
+        are those of `rounds` random transforms of each image.
 
         >>> generator = ImageDataGenerator(featurewise_center=True)
         >>> generator.fit(np.load("x.npy", mmap_mode="r"))

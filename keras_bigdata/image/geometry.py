@@ -4,11 +4,14 @@ Where a point lies exactly on the edge, its last bit decides between the image a
 and sums here are taken in the order that the original and SciPy take them.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
 
 from keras_bigdata.image.parameters import Columns
+
+_IDENTITY = np.eye(3)
 
 
 def transform_matrix_offset_center(matrix: Any, x: float, y: float) -> np.ndarray:
@@ -17,10 +20,17 @@ def transform_matrix_offset_center(matrix: Any, x: float, y: float) -> np.ndarra
     >>> transform_matrix_offset_center(np.diag([2, 2, 1]), 5, 5) @ [2, 2, 1]
     array([2., 2., 1.])
     """
-    there, back = np.eye(3), np.eye(3)
-    there[:2, 2] = (x - 1) / 2, (y - 1) / 2
-    back[:2, 2] = -there[:2, 2]
+    there, back = _IDENTITY.copy(), _IDENTITY.copy()
+    there[0, 2], there[1, 2] = (x - 1) / 2, (y - 1) / 2
+    back[0, 2], back[1, 2] = (1 - x) / 2, (1 - y) / 2
     return there @ matrix @ back
+
+
+@functools.lru_cache(16)
+def _flips(height: int, width: int) -> np.ndarray:
+    """The matrices for no flip, a horizontal one, a vertical one, and both."""
+    across, down = ([1, 0, 0], [-1, 0, width - 1]), ([0, 1, 0], [0, -1, height - 1])
+    return np.array([[x, y, [0, 0, 1]] for y in down for x in across], float)
 
 
 class Placement:
@@ -34,7 +44,7 @@ class Placement:
         self.upended = parameters["flip_vertical"].astype(bool)
 
         turn, shift, slant, zoom = steps = np.empty((4, len(theta), 3, 3))
-        steps[:] = np.eye(3)
+        steps[:] = _IDENTITY
         theta, shear = np.deg2rad(theta), np.deg2rad(shear)
         turn[:, 0, 0] = turn[:, 1, 1] = np.cos(theta)
         turn[:, 1, 0] = np.sin(theta)
@@ -48,12 +58,7 @@ class Placement:
 
     def flipped_maps(self) -> np.ndarray:
         """The maps with the flips folded in."""
-        maps = self.maps.copy()
-        for axis, (flips, size) in enumerate([(self.mirrored, self.width), (self.upended, self.height)]):
-            if flips.any():
-                maps[:, :, 2] += maps[:, :, axis] * (flips * (size - 1))[:, None]
-                maps[:, :, axis] *= (1 - 2 * flips)[:, None]
-        return maps
+        return self.maps @ _flips(self.height, self.width)[self.mirrored + 2 * self.upended]
 
     def terms(self) -> tuple[np.ndarray, np.ndarray]:
         """Pixel (i, j) of image n shows the point by_row[n, :, i] + by_column[n, :, j], as (column, row)."""

@@ -31,7 +31,7 @@ _BATCHES = "_get_batches_of_transformed_samples"
 class Iterator(FitLink, keras.utils.Sequence):
     """Endless batches of `n` samples. A subclass turns row numbers into a batch.
 
-    Batch number t, counted by `total_batches_seen`, draws from `seed + t`, so flows with one seed stay in step.
+    Batch number t, counted by `total_batches_seen`, draws from `seed + t`, so flows with one seed keep step.
 
     >>> class Squares(Iterator):
     ...     def _get_batches_of_transformed_samples(self, index_array):
@@ -88,7 +88,7 @@ class Iterator(FitLink, keras.utils.Sequence):
         return state | {"_local": getattr(self._local, "dice", None)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         self._start()
         if state["_local"] is not None:
             self._local.dice = np.random.RandomState()
@@ -137,7 +137,7 @@ class Iterator(FitLink, keras.utils.Sequence):
             if running_call() is not None:
                 # A resumed run reaches its first validation with np.random in another state.
                 seed = self._birth_seed
-        return MeasuringCourse(self, seed)
+        return MeasuringCourse(self, seed, steps)
 
     @property
     def _parallel(self) -> bool:
@@ -221,7 +221,8 @@ class Iterator(FitLink, keras.utils.Sequence):
 
     def _flow_index(self) -> Any:
         # A weak reference, so that a dropped flow ends its workers at once.
-        return map(Iterator._advance, repeat(weakref.proxy(self)))
+        flow: Any = weakref.ref(self)
+        return map(lambda _: flow()._advance(), repeat(None))
 
     def _advance(self) -> np.ndarray:
         self._reseed()
@@ -249,7 +250,7 @@ class Iterator(FitLink, keras.utils.Sequence):
             return self._serve(rows, number, fresh, later)
 
     def _serve(self, rows: np.ndarray, number: int, fresh: bool, later: Iterable[int]) -> Any:
-        """Batch `number`, starting work on the batches `later` of this pass. `fresh`: the order was just drawn."""
+        """Batch `number`; work starts on those `later` in the pass. `fresh`: the order was just drawn."""
         source = self._dice()
         if not self._parallel or source is np.random or replaced(self, _BATCHES):
             with self._for(_BATCHES):

@@ -104,16 +104,28 @@ def draw(generator: Any, shape: Sequence[int], dice: Dice) -> dict[str, Any]:
     return NEUTRAL | {name: _sample(law, dice) for name, law in _laws(generator, shape)}
 
 
-def draw_columns(generator: Any, shape: Sequence[int], dice: Dice, count: int) -> Columns:
-    """What `count` calls of `draw` would give."""
-    laws = _laws(generator, shape)
-    if any(isinstance(law, _Pick) for _, law in laws):
-        table = np.array([_sample(law, dice) for _ in range(count) for _, law in laws], float)
-        drawn = {name: table[at :: len(laws)] for at, (name, _) in enumerate(laws)}
-    else:
-        units = dice.random_sample((count, len(laws)))
-        drawn = {name: law.value(units[:, at]) for at, (name, law) in enumerate(laws)}
-    return drawn | columns({name: value for name, value in NEUTRAL.items() if name not in drawn}, count)
+class Lottery:
+    """Draws for many images at once what that many calls of `draw` would give."""
+
+    def __init__(self, generator: Any, shape: Sequence[int]) -> None:
+        laws = _laws(generator, shape)
+        self._names, self._laws = zip(*laws, strict=True)
+        self._fixed = {name: value for name, value in NEUTRAL.items() if name not in self._names}
+        self._picks = any(isinstance(law, _Pick) for law in self._laws)
+        # A coin is thrown by comparing the unit draw, which this uniform law leaves as it is.
+        spans = [law if isinstance(law, _Uniform) else _Uniform(0, 1) for law in self._laws]
+        self._uniform = _Uniform(*np.array(spans).T[:, :, None])
+        self._coins = [(name, law) for name, law in laws if isinstance(law, _Coin)]
+
+    def draw(self, dice: Dice, count: int) -> Columns:
+        shape = count, len(self._laws)
+        if self._picks:
+            table = np.array([_sample(law, dice) for _ in range(count) for law in self._laws], float)
+            drawn = dict(zip(self._names, table.reshape(shape).T, strict=True))
+        else:
+            drawn = dict(zip(self._names, self._uniform.value(dice.random_sample(shape).T), strict=True))
+            drawn |= {name: coin.value(drawn[name]) for name, coin in self._coins}
+        return drawn | columns(self._fixed, count)
 
 
 def columns(parameters: dict[str, Any], count: int = 1) -> Columns:

@@ -77,7 +77,7 @@ def decode(
         return picture
     if method not in _FILTERS:
         raise ValueError(f"interpolation={method!r} is unknown. Use one of {', '.join(_FILTERS)}.")
-    box = _middle(*picture.size, size[1], size[0]) if crop else None
+    box = _middle(picture.width, picture.height, size[1], size[0]) if crop else None
     return picture.resize((size[1], size[0]), library.Resampling[method.upper()], box)
 
 

@@ -39,7 +39,8 @@ def transform_many(generator: Any, images: Any, out: np.ndarray, parameters: Col
     count, height, width, channels = targets.shape
     placement = Placement(parameters, height, width, correct=generator.correct_geometry)
     move: warp.Warp | None = None
-    if placement.moved.any():
+    moved = placement.moved.tolist()
+    if any(moved):
         how = generator.fill_mode, generator.cval, generator.interpolation_order
         move = warp.make_warp(placement, out.dtype, *how)
     step = max(1, min(count, _GROUP_PIXELS // max(1, height * width)))
@@ -48,9 +49,10 @@ def transform_many(generator: Any, images: Any, out: np.ndarray, parameters: Col
         target = targets[first : first + step]
         size = len(target)
         work = target if targets is out else made[:size]
-        if move is not None and placement.moved[first : first + size].any():
+        still = [at for at in range(size) if not moved[first + at]]
+        if move is not None and len(still) < size:
             move(_as_floats(generator, images[first : first + size], staged[:size]), work, first)
-        for at in np.flatnonzero(~placement.moved[first : first + size]).tolist():
+        for at in still:
             warp.flip_into(_last(generator, images[first + at]), work[at], placement, first + at)
         _recolour(work, parameters, first)
         if work is not target:
@@ -87,7 +89,7 @@ def _spread(values: Any, x: np.ndarray) -> Any:
 
 
 def normalise(generator: Any, x: Any, axes: tuple[int, ...] | None = None) -> Any:
-    """All of `standardize` that follows the user's function, in place where it can be. A sample spans `axes`."""
+    """What follows the user's function in `standardize`, mostly in place. A sample spans `axes`."""
     if generator.rescale:
         x *= generator.rescale
     if generator.samplewise_center:

@@ -5,6 +5,7 @@ The original draws an image's parameters, runs the user's code on it, and goes o
 first batch shows, all parameters can be drawn at once from private dice, on any thread.
 """
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -24,23 +25,24 @@ _SETTINGS = (
 
 def replaced(owner: Any, name: str) -> bool:
     """Whether a method of a generator or a flow is the user's own."""
-    module = getattr(getattr(owner, name, None), "__module__", None) or ""
-    return not module.startswith(f"{__package__}.")
+    method = getattr(owner, name, None)
+    # Not __module__, which functools.wraps copies.
+    home = getattr(method, "__globals__", {}).get("__package__")
+    return home != __package__ or getattr(method, "__self__", None) is not owner
 
 
 def _settings(generator: Any) -> list[Any]:
-    held = getattr(generator, "__dict__", {})
-    values = [generator, *(held.get(name) for name in _SETTINGS)]
-    return values + [item for value in values if isinstance(value, list) for item in value]
+    values = [generator, *map(getattr(generator, "__dict__", {}).get, _SETTINGS)]
+    return values + [item for value in values if type(value) is list for item in value]
 
 
 class Renderer:
     """Renders for a generator as it is set now. The generator may be None, or any object with its methods.
 
-    Images are worked on as `work_dtype`, and stored in an `out` array of any dtype.
+    Images of the given shape are worked on as `work_dtype`, and stored in an `out` array of any dtype.
     """
 
-    def __init__(self, generator: Any, work_dtype: Any) -> None:
+    def __init__(self, generator: Any, shape: tuple[int, ...], work_dtype: Any) -> None:
         self.generator, self._work_dtype = generator, np.dtype(work_dtype)
         self._settings = _settings(generator)
         own = [not replaced(generator, n) for n in ("get_random_transform", "apply_transform", "standardize")]
@@ -49,21 +51,20 @@ class Renderer:
         self.has_user_code = generator is not None and not (all(own) and self._own_standardize)
         # Whether the user's code draws from np.random; None until a batch has shown it.
         self.draws: bool | None = (None if own[0] else True) if self.has_user_code else False
+        if own[0]:
+            self._lottery = parameters.Lottery(generator, shape)
+            cautions.geometry(generator, shape)
 
     def is_current(self, generator: Any) -> bool:
         now = _settings(generator)
-        return len(now) == len(self._settings) and all(
-            a is b for a, b in zip(now, self._settings, strict=True)
-        )
+        return len(now) == len(self._settings) and all(map(operator.is_, now, self._settings))
 
     def review(self, images: Any) -> None:
         """Give the warnings that these images call for. Those of a worker process would be lost."""
-        generator = self.generator
-        if hasattr(generator, "_warned") and len(images):
-            cautions.geometry(generator, images[0].shape)
-            cautions.unfitted(generator)
-            if generator.brightness_range is not None:
-                cautions.blackout(generator, images)
+        if hasattr(self.generator, "_warned"):
+            cautions.unfitted(self.generator)
+            if self.generator.brightness_range is not None:
+                cautions.blackout(self.generator, images)
 
     def render(self, images: Any, out: np.ndarray, source: Dice) -> None:
         """Fill `out`. It may borrow `np.random`, so it is for the caller's thread or a process of its own."""
@@ -79,7 +80,7 @@ class Renderer:
         if not self.draws and len(out):
             unaided = np.random.RandomState()
             unaided.set_state(start)
-            parameters.draw_columns(self.generator, out.shape[1:], unaided, len(out))
+            self._lottery.draw(unaided, len(out))
             self.draws = not dice.same(unaided.get_state(), source.get_state())
 
     def attempt(self, images: Any, out: np.ndarray, source: Dice) -> bool:
@@ -91,9 +92,7 @@ class Renderer:
             return True
         before = np.random.get_state() if self.has_user_code and source is not np.random else None
         if self._batched:
-            self._all_at_once(
-                images, out, parameters.draw_columns(generator, out.shape[1:], source, len(out))
-            )
+            self._all_at_once(images, out, self._lottery.draw(source, len(out)))
         else:
             with dice.using(source):
                 self._one_by_one(images, out)
@@ -113,14 +112,18 @@ class Renderer:
     def _one_by_one(self, images: Any, out: np.ndarray) -> None:
         generator = self.generator
         for at, stored in enumerate(images):
-            image = stored.astype(self._work_dtype, order="C")
-            image = generator.apply_transform(image, generator.get_random_transform(image.shape))
-            out[at] = generator.standardize(np.ascontiguousarray(image) if self._batched else image)
+            if self._batched:
+                # The same arithmetic as a whole batch gets, so that workers change no bit.
+                self._all_at_once(
+                    images[at : at + 1], out[at : at + 1], self._lottery.draw(dice.current(), 1)
+                )
+            else:
+                image = stored.astype(self._work_dtype)
+                image = generator.apply_transform(image, generator.get_random_transform(image.shape))
+                out[at] = generator.standardize(image)
 
     def __call__(self, images: np.ndarray, out: np.ndarray, start: State) -> tuple[np.ndarray, State]:
         """What a worker process runs."""
-        if hasattr(self.generator, "_warned"):
-            self.generator._warned.update(("geometry", "brightness"))
         source = dice.scratch()
         source.set_state(start)
         self.render(images, out, source)

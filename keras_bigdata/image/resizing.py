@@ -33,7 +33,7 @@ def _resample(images: np.ndarray, axis: int, size: int, method: str) -> np.ndarr
         return images.take(np.minimum(centres.astype(int), old - 1), axis)
     distances = np.abs(centres[:, None] - (np.arange(old) + 0.5))
     if method == "area":
-        weights = np.clip((step + 1) / 2 - distances, 0, min(step, 1))
+        weights = np.clip((step + 1) / 2 - distances, 0, min(float(step), 1))
     else:
         weights = _KERNELS[method](distances)
     weights = (weights / weights.sum(axis=1, keepdims=True)).astype(np.float32)
@@ -54,7 +54,7 @@ def smart_resize(x: Any, size: Sequence[int], interpolation: str = "bilinear") -
         raise ValueError(f"interpolation={interpolation!r} is unknown. Use one of {', '.join(_METHODS)}.")
     tf: Any = sys.modules.get("tensorflow")
     is_tensor = tf is not None and tf.is_tensor(x)
-    images = x if is_tensor else np.asarray(x)
+    images: Any = x if is_tensor else np.asarray(x)
     rank = images.shape.rank if is_tensor else images.ndim
     if rank not in (None, 3, 4):
         raise ValueError(f"smart_resize takes an image or a batch of them, not the shape {images.shape}.")

@@ -13,7 +13,7 @@ from keras_bigdata.storage.optional import require
 _OWN_MODES = ("nearest", "constant", "reflect", "wrap")
 _SCIPY_MODES = ("mirror", "grid-constant", "grid-mirror", "grid-wrap")
 
-# Fills `out` from `source`: C-ordered (images, rows, columns, channels), from image `first` of a Placement on.
+# Fills `out` from `source`: C-ordered (images, rows, columns, channels), from a Placement's image `first` on.
 Warp = Callable[[np.ndarray, np.ndarray, int], None]
 
 

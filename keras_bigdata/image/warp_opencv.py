@@ -12,7 +12,7 @@ from keras_bigdata.image.warp_numpy import wrapped
 # OpenCV's coordinates are float32. Up to this many pixels their rounding moves a value by under 0.02 in 255,
 # so larger images are warped in tiles, each measured from its own corner.
 _REACH = 440
-_PADDED_PIXELS = 64 * 64  # from here on, mirroring the border once beats OpenCV's mirroring at each pixel
+_SMALL = 48  # no map that `suits` takes an image of this side much beyond the reach
 
 
 @functools.cache
@@ -56,11 +56,13 @@ class OpenCVWarp:
             self._phases = [np.rint(part * 2.0**32).astype(np.int64).astype(np.int32) for part in turns]
             return
         self._maps = placement.flipped_maps()
-        self._low, self._high = _bounds(self._maps, height, width)
-        reach = np.maximum(self._high, max(height, width)) - np.minimum(self._low, 0)
-        self._whole = (reach.max(axis=1) <= _REACH).tolist()
+        self._small = max(height, width) <= _SMALL
+        if not self._small:
+            self._low, self._high = _bounds(self._maps, height, width)
+            reach = np.maximum(self._high, max(height, width)) - np.minimum(self._low, 0)
+            self._whole = (reach.max(axis=1) <= _REACH).tolist()
         if mode == "constant":
-            self._spans = placement.spans()
+            self._spans, self._filling = placement.spans(), np.empty(0, np.float32)
 
     def __call__(self, source: np.ndarray, out: np.ndarray, first: int) -> None:
         if source.shape[3] not in (1, 3, 4):
@@ -80,14 +82,16 @@ class OpenCVWarp:
         cv2, flags = self._cv2, self._flags
         height, width = source.shape[1:3]
         reflect = self._mode == "reflect"
-        border = cv2.BORDER_REFLECT if reflect else cv2.BORDER_REPLICATE
-        padded = reflect and height * width >= _PADDED_PIXELS
-        for at, (image, target) in enumerate(zip(source, out, strict=True), first):
-            matrix = self._maps[at]
-            if padded or (reflect and not self._whole[at]):
+        border = cv2.BORDER_REFLECT if reflect and self._small else cv2.BORDER_REPLICATE
+        warp, size = cv2.warpAffine, (width, height)
+        for at, (image, target, matrix) in enumerate(
+            zip(source, out, self._maps[first:], strict=False), first
+        ):
+            if reflect and not self._small:
+                # Mirroring the border once is faster than OpenCV's mirroring at each pixel.
                 image, matrix = self._mirror_border(image, at)
-            if self._whole[at]:
-                cv2.warpAffine(image, matrix, (width, height), target, flags, border)
+            if self._small or self._whole[at]:
+                warp(image, matrix, size, target, flags, border)
             else:
                 self._tiles(image, matrix, target)
 
@@ -120,7 +124,9 @@ class OpenCVWarp:
         columns = np.arange(width, dtype=np.int16)
         outside = (columns < start) | (columns >= stop)
         rows = out.reshape(count * height, width, channels)
-        self._cv2.copyTo(np.full_like(rows, self._cval), outside.view(np.uint8), rows)
+        if self._filling.size < rows.size:
+            self._filling = np.full_like(rows, self._cval)
+        self._cv2.copyTo(self._filling[: len(rows)], outside.view(np.uint8), rows)
 
     def _wrap(self, source: np.ndarray, out: np.ndarray, first: int) -> None:
         these = slice(first, first + len(source))

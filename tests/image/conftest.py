@@ -4,13 +4,17 @@ from keras_bigdata.image import warp_opencv
 from tests.image.helpers import write_photos
 
 
-@pytest.fixture(params=["opencv", "numpy"])
+@pytest.fixture(params=["opencv", "opencv without IPP", "numpy"])
 def engine(request, monkeypatch):
+    """On x86 OpenCV hands some warps to Intel's library, which is more precise than its own code."""
+    ipp = warp_opencv.opencv().ipp
+    before = ipp.useIPP()
     if request.param == "numpy":
         monkeypatch.setattr(warp_opencv, "opencv", lambda: None)
-    else:
-        assert warp_opencv.opencv() is not None
-    return request.param
+    elif request.param != "opencv":
+        ipp.setUseIPP(False)
+    yield
+    ipp.setUseIPP(before)
 
 
 @pytest.fixture(scope="session")

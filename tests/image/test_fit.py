@@ -49,6 +49,11 @@ def test_an_old_scripts_steps_per_epoch_gives_full_epochs(recording):
     assert sorted(recording.fit(flow)) == ROWS.tolist()
 
 
+def test_a_few_validation_steps_take_a_fair_sample_of_a_shuffled_flow(recording):
+    recording.fit(numbered(), epochs=2, validation_data=numbered(), validation_steps=1)
+    assert recording.measured == 2 * rows_of(take(numbered(), 1))
+
+
 def test_a_peek_costs_fit_nothing_and_no_seed_means_set_random_seed(recording):
     def trained(seed):
         keras.utils.set_random_seed(seed)

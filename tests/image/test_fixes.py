@@ -1,6 +1,7 @@
 """Where the flows do better than the original."""
 
 import copy
+import functools
 import gc
 import os
 import pickle
@@ -154,6 +155,13 @@ def test_an_overridden_generator_method_is_called_with_the_originals_draws(metho
             batches(ImageDataGenerator, **pool), batches(original().ImageDataGenerator), strict=True
         ):
             assert_same(*pair, TOLERANCE)
+
+
+def test_a_method_that_is_wrapped_or_borrowed_is_called_too():
+    generator, other = ImageDataGenerator(), ImageDataGenerator(rescale=2.0)
+    generator.standardize = other.standardize
+    generator.apply_transform = functools.wraps(other.apply_transform)(lambda x, parameters: x + 1)
+    assert_same(next(generator.flow(X, shuffle=False)), (X + np.float32(1)) * 2)
 
 
 def _own_batches(base):

@@ -145,6 +145,7 @@ BAD = [
     lambda m, p: G(m).flow(X[0]),
     lambda m, p: G(m).flow(noise(2, 3, 3, 2)),
     lambda m, p: G(m).flow(X, np.arange(5)),
+    lambda m, p: G(m).flow(X, {"a": np.arange(6)}),
     lambda m, p: G(m).flow((X, np.arange(5))),
     lambda m, p: G(m).flow(X, sample_weight=[1]),
     lambda m, p: G(m).flow(X, subset="test"),
