@@ -12,7 +12,7 @@ from typing import Any
 
 from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.arrays.opening import open_array
-from keras_bigdata.arrays.paths import expand
+from keras_bigdata.arrays.paths import expand, natural
 from keras_bigdata.formats import npz
 from keras_bigdata.formats.detect import identify
 from keras_bigdata.formats.entry import Entry, pick
@@ -133,7 +133,7 @@ def find_datasets(paths: list[str], options: dict[str, Any], *, compare: bool = 
     Files whose names differ only in numbers belong together; with `compare`, named ones must also look alike.
     """
     datasets, named = [], []
-    for path in paths:
+    for path in (folder for given in paths for folder in _subfolders(given) or [given]):
         if os.path.isfile(os.path.expanduser(path)):
             named.append(os.path.expanduser(path))
             continue
@@ -146,13 +146,21 @@ def find_datasets(paths: list[str], options: dict[str, Any], *, compare: bool = 
         groups = _by_name(files, options)
         singles = [group[0] for group in groups if len(group) == 1]
         groups = [group for group in groups if len(group) > 1] + _by_content(singles, options)
-        whole = len(groups) == 1 and len(files) > 1
+        whole = len(groups) == 1
         datasets += [Dataset(files, options, path)] if whole else [Dataset(each, options) for each in groups]
         datasets += [Dataset([table], {}) for table in _tables_in(path) if table not in files]
     for group in _by_name(named, options):
         parts = _by_content(group, options) if compare and not options.get("stack") else [group]
         datasets += [Dataset(part, options) for part in parts]
     return datasets
+
+
+def _subfolders(path: str) -> list[str]:
+    """What a folder that has no files of its own stands for, such as the output of repack."""
+    folder = os.path.expanduser(path)
+    names = sorted(os.listdir(folder), key=natural) if os.path.isdir(folder) else []
+    inside = [os.path.join(folder, name) for name in names if not name.startswith(".")]
+    return inside if all(map(os.path.isdir, inside)) else []
 
 
 def _tables_in(path: str) -> list[str]:

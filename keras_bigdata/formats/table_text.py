@@ -58,7 +58,8 @@ def decode(data: bytes, path: str) -> str:
     text = text.rstrip("\0\x1a")
     if _NOT_TEXT.search(text):
         raise DataError(f"{path} is not a table: it holds binary data. Save it as CSV, or rename it.")
-    return text.replace("\ufeff", "").replace("\u200b", "")
+    # macOS writes an accent as a character of its own, which would make one class look like two.
+    return unicodedata.normalize("NFC", text).replace("\ufeff", "").replace("\u200b", "")
 
 
 def split(text: str, path: str) -> tuple[str, list[Row]]:

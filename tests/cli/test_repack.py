@@ -42,6 +42,7 @@ def test_rows_keep_their_order_and_the_source_is_untouched(command, source, out)
     for array, expected in zip(report["arrays"], (X, Y), strict=True):
         assert np.array_equal(written(out, array["key"]), expected)
         assert np.array_equal(eval(array["python"], {"kbd": kbd})[:], expected)
+    assert command(f"check {out}")[0] == 0
     if out == "fast":
         assert [len(np.load(path)) for path in sorted(Path("fast/y").iterdir())] == [208, 208, 184]
     else:

@@ -32,6 +32,7 @@ SPELLINGS = {
     "utf-16 without a bom": PLAIN.encode("utf-16-le"),
     "semicolons and decimal commas": GERMAN,
     "stated separator": "sep=;\n" + GERMAN,
+    "decomposed accents": PLAIN.replace("ö", "o\u0308"),
     "pipes": PLAIN.replace(",", "|"),
     "quoted decimal commas": PLAIN.replace("0.5", '"0,5"')
     .replace("1234.25", '"1 234,25"')
