@@ -11,9 +11,9 @@ from numpy.typing import DTypeLike
 from keras_bigdata.arrays import objects
 from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.arrays.paths import expand, is_path, natural_key
-from keras_bigdata.arrays.request import Keys, Request
+from keras_bigdata.arrays.request import Keys, Request, known_keys
 from keras_bigdata.arrays.shards import cast_dtype, joined
-from keras_bigdata.formats.entry import Entry, listed
+from keras_bigdata.formats.entry import Entry
 from keras_bigdata.formats.promotion import holds
 from keras_bigdata.formats.stack import Stack
 from keras_bigdata.storage.errors import DataError
@@ -143,8 +143,6 @@ def _stacked(paths: list[str], request: Request, astype: Any) -> DiskArray:
 
 def _some_keys(request: Request, entries: Mapping[str, Entry], file: File) -> list[str]:
     keys = request.matching_keys(entries)
-    if not keys and len(entries):
-        raise DataError(
-            f"{file.path} has no key that matches {request.key!r}. Its keys are {listed(list(entries))}."
-        )
+    if not keys and (known := known_keys(entries)):
+        raise DataError(f"{file.path} has no key that matches {request.key!r}. Its keys are {known}.")
     return keys

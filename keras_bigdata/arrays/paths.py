@@ -87,6 +87,8 @@ def _expand(path: str) -> list[str]:
     if not matches:
         raise DataError(f"No file matches {path}. Check the pattern. {_nearby(path)}")
     files = [match for match in matches if not os.path.isdir(match)]
+    if files and os.path.basename(path) in ("*", "**", "*.*"):
+        files = _without_notes(files) or files
     return files or [file for folder in matches for file in _in_folder(folder)]
 
 
@@ -114,7 +116,8 @@ def _existing_folder(path: str) -> str:
 
 def _is_litter(path: str) -> bool:
     name = os.path.basename(path).lower()
-    return name.startswith((".", "~$")) or name in _LITTER or "__MACOSX" in path
+    hidden = name.startswith((".", "~$")) or name.endswith("zone.identifier")
+    return hidden or name in _LITTER or "__MACOSX" in path
 
 
 def _in_folder(folder: str) -> list[str]:
@@ -125,8 +128,7 @@ def _in_folder(folder: str) -> list[str]:
             return [(item.name, item.is_dir()) for item in items if not _is_litter(item.name)]
 
     items = retrying(folder, scan)
-    names = [name for name, is_folder in items if not is_folder and not _is_note(name.lower())]
-    names = [name for name in names if not name.lower().endswith(TABLE_SUFFIXES)] or names
+    names = _without_notes([name for name, is_folder in items if not is_folder])
     if not names:
         inner = os.path.join(folder, "*", "*")
         hint = (
@@ -135,6 +137,11 @@ def _in_folder(folder: str) -> list[str]:
         raise DataError(f"The folder {folder} has no data files. {hint}")
     prefix = os.path.join(folder, "")
     return [prefix + name for name in sorted(names, key=natural_key)]
+
+
+def _without_notes(paths: list[str]) -> list[str]:
+    paths = [path for path in paths if not _is_note(os.path.basename(path).lower())]
+    return [path for path in paths if not path.lower().endswith(TABLE_SUFFIXES)] or paths
 
 
 def _is_note(name: str) -> bool:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -47,12 +48,14 @@ class Request:
         return {"": found}
 
     def pick(self, entries: Mapping[str, Entry], path: str) -> tuple[Entry, tuple[str, ...]]:
-        if self.key is None and len(entries) > _MANY_KEYS:
-            raise DataError(
-                f"{path} holds several arrays. Give a key, or if each is a sample, a pattern such as '*' and "
-                f"stack=True: {listed(list(entries))}."
-            )
         try:
+            if not self._leads_somewhere(entries) and len(_first_keys(entries)) > _MANY_KEYS:
+                problem = (
+                    "holds many arrays. Give a key, or if each is a sample, a pattern and stack=True"
+                    if self.key is None
+                    else f"has no key {self.key!r}"
+                )
+                raise DataError(f"{path} {problem}. Its keys are {known_keys(entries)}.")
             return pick(entries, self.key, path)
         except DataError as error:
             if self.matching_keys(entries):
@@ -60,6 +63,13 @@ class Request:
                     f"{error} To take each key that it matches as a sample, pass stack=True."
                 ) from None
             raise
+
+    def _leads_somewhere(self, entries: Mapping[str, Entry]) -> bool:
+        if self.key is None:
+            return False
+        parts = self.key.strip("/").split("/")
+        starts = ("/".join(parts[:cut]) for cut in range(len(parts), 0, -1))
+        return self.key in entries or any(start in entries for start in starts)
 
     def matching_keys(self, entries: Mapping[str, Entry]) -> list[str]:
         """The keys that `key` stands for, if it is a pattern or an HDF5 group."""
@@ -132,6 +142,16 @@ class Keys:
                 f"{key!r} in {self.file.path} is not an array. Give a pattern that matches only the samples."
             ) from None
         return self.request.sample(entry)
+
+
+def _first_keys(entries: Mapping[str, Entry]) -> list[str]:
+    return list(islice(entries.walk() if isinstance(entries, hdf5.Listing) else entries, _MANY_KEYS + 1))
+
+
+def known_keys(entries: Mapping[str, Entry]) -> str:
+    """Keys for a message, without looking at them all; "" if there are none."""
+    keys = sorted(_first_keys(entries), key=natural_key)
+    return listed(keys) if len(keys) <= _MANY_KEYS else f"{listed(keys[:10])} and many more"
 
 
 def _matches(key: str, pattern: str) -> bool:

@@ -28,6 +28,7 @@ MAGIC = b"\x89HDF\r\n\x1a\n"
 MAX_UNWRITTEN_BYTES = 2**44
 MAX_SAMPLE_BYTES = 2**34
 _MAX_NESTING = 8
+_MAX_GZIP_RATIO = 1032
 _MATLAB_INTERNALS = ("#refs#", "#subsystem#")
 
 
@@ -69,7 +70,11 @@ class Listing(Mapping[str, Entry]):
 
     @cached_property
     def _keys(self) -> list[str]:
-        keys, seen, groups = [], set(), [""]
+        return sorted(self.walk())
+
+    def walk(self) -> Iterator[str]:
+        """The keys as they are found. Each costs a read, so a message should take only the first few."""
+        seen, groups = set(), [""]
         for group in groups:
             file, name, _ = resolve(self.file, group)
             identity, children = _children(file, name)
@@ -83,8 +88,7 @@ class Listing(Mapping[str, Entry]):
                 if kind == "group" and key not in _MATLAB_INTERNALS:
                     groups.append(key)
                 elif kind == "dataset":
-                    keys.append(key)
-        return sorted(keys)
+                    yield key
 
     def _kind(self, key: str) -> str:
         """As `resolve`, but a netCDF dimension is nothing, and a broken link is listed for its message."""
@@ -249,6 +253,16 @@ class Hdf5Entry(Entry):
             return _Whole(Chunked(self.sliceable(), self, self._codes, 0, field))
         return None
 
+    def _check_chunks(self, dataset: Any, written: int) -> None:
+        """Refuse large chunks that the stored bytes cannot fill, before room is made for one."""
+        size = math.prod(self.chunks or ()) * self.dtype.itemsize
+        bounded = size > 1 << 24 and filters.can_undo(self._codes)
+        if bounded and size * written > dataset.get_storage_size() * _MAX_GZIP_RATIO:
+            raise DataError(
+                f"{self.label} claims chunks of {format_bytes(size)}, more than its stored bytes can inflate "
+                "to. The file is damaged: copy or write it again."
+            )
+
     def _check_written(self, axis: int | None) -> None:
         """Warn of values that are not in the file; refuse sizes that only a bad header would claim."""
         values = math.prod(self.shape)
@@ -259,7 +273,10 @@ class Hdf5Entry(Entry):
         elif self.chunks:
             total = math.prod(chunk_grid(self.shape, self.chunks))
             with opened(self._file, self.label) as handle:
-                missing = total - handle.dataset(self._name).id.get_num_chunks()
+                dataset = handle.dataset(self._name).id
+                written = dataset.get_num_chunks()
+                self._check_chunks(dataset, written)
+            missing = total - written
             share, what = missing / total, f"has {missing:,} of {total:,} chunks that were never written"
         else:
             share, what = float(self._unwritten), "was never written"

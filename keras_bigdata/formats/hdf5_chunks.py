@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_bigdata.formats import hdf5_filters as filters
 from keras_bigdata.formats.entry import Entry
-from keras_bigdata.formats.hdf5_handles import Dataset, lock
+from keras_bigdata.formats.hdf5_handles import Dataset, turn
 from keras_bigdata.formats.hdf5_table import ChunkTable, chunk_grid
 from keras_bigdata.formats.indexable import row_layout
 from keras_bigdata.formats.piece import Piece
@@ -67,7 +67,7 @@ class Chunked(Piece):
     @property
     def table(self) -> ChunkTable:
         if self._table is None:
-            with lock:
+            with turn():
                 self._table = self._table or ChunkTable(self.file, self._dataset.name, self._label)
         return self._table
 

@@ -6,6 +6,7 @@ The price is that HDF5 cannot open a second file from the first, so we follow ex
 """
 
 import atexit
+import functools
 import os
 import posixpath
 import threading
@@ -23,8 +24,9 @@ _MAX_DATASETS = 8
 _MAX_LINKS = 16
 
 # h5py serves one thread at a time anyway. Holding this across a fork keeps HDF5's state whole in the child.
-lock = threading.RLock()
+_lock = threading.RLock()
 _handles: "OrderedDict[int, Handle]" = OrderedDict()
+_exiting = threading.Event()
 
 
 class BrokenLink(DataError):
@@ -61,7 +63,7 @@ class Handle:
 @contextmanager
 def opened(file: File, what: str = "") -> Iterator[Handle]:
     """A handle on `file`. Whatever h5py raises in the block becomes a DataError about `what`."""
-    with lock:
+    with turn():
         # Out of the pool while in use, so that opening other files in the block cannot close it.
         handle = _handles.pop(id(file), None)
         try:
@@ -79,7 +81,7 @@ def opened(file: File, what: str = "") -> Iterator[Handle]:
                 if nested := _handles.pop(id(file), None):
                     nested.close()
                 _handles[id(file)] = handle
-            _trim(MAX_HANDLES if threading.main_thread().is_alive() else 0)
+            _trim(0 if _exiting.is_set() else MAX_HANDLES)
 
 
 def explained(error: Exception, file: File, what: str) -> DataError:
@@ -111,16 +113,29 @@ def _trim(count: int) -> None:
 @atexit.register
 def _close_all() -> None:
     # HDF5 would otherwise close them after Python has gone, and crash calling the stream.
-    with lock:
+    _exiting.set()
+    with _lock:
         _trim(0)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lock.acquire,
-        after_in_parent=lock.release,
-        after_in_child=lock.release,
-    )
+@functools.cache
+def _guard_forks() -> None:
+    """h5py also takes its lock at a fork. Later hooks run first, and readers take ours first."""
+    import h5py  # noqa: F401
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+@contextmanager
+def turn() -> Iterator[None]:
+    """This thread's turn in HDF5."""
+    _guard_forks()
+    with _lock:
+        # Python halts daemon threads wherever they are, and one halted inside h5py would hang the exit.
+        if _exiting.is_set() and threading.current_thread().daemon:
+            raise RuntimeError("Python is exiting, so HDF5 files are closed.")
+        yield
 
 
 def encoded(name: str) -> bytes:

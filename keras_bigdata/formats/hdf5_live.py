@@ -5,7 +5,7 @@ from typing import Any
 
 from keras_bigdata.formats import hdf5
 from keras_bigdata.formats.entry import Entry, listed, pick
-from keras_bigdata.formats.hdf5_handles import lock
+from keras_bigdata.formats.hdf5_handles import turn
 from keras_bigdata.formats.indexable import Indexable
 from keras_bigdata.formats.piece import Piece
 from keras_bigdata.storage.errors import DataError
@@ -44,7 +44,7 @@ def writer(path: str) -> Any:
     """The h5py.File through which this process is writing `path`, if any. The disk may lag behind it."""
     import h5py
 
-    with lock:
+    with turn():
         for identifier in h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE):
             if identifier.valid and identifier.get_intent() & h5py.h5f.ACC_RDWR:
                 owner = h5py.File(identifier)
@@ -64,7 +64,7 @@ class Listing(hdf5.Listing):
     def __getitem__(self, key: str) -> Entry:
         import h5py
 
-        with lock:
+        with turn():
             if not self.owner:
                 return super().__getitem__(key)
             try:
@@ -127,7 +127,7 @@ class _Live:
         return {**self.__dict__, "dataset": None, "reopened": None}
 
     def __getitem__(self, index: Any) -> Any:
-        with lock:
+        with turn():
             if self.dataset:
                 try:
                     return self.dataset[index]

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_bigdata.formats.hdf5_handles import beside, lock
+from keras_bigdata.formats.hdf5_handles import beside, turn
 from keras_bigdata.storage.errors import DataError
 from keras_bigdata.storage.files import File, retrying
 
@@ -32,7 +32,7 @@ class Virtual:
 
     def __init__(self, file: File, name: str, label: str, open_source: Callable[[str, str], Any]) -> None:
         self.label = label
-        with lock:
+        with turn():
             self.shape, self.dtype, self.fill, mappings = retrying(
                 file.path, lambda: _describe(file.location, name)
             )
