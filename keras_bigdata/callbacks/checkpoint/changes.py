@@ -53,7 +53,10 @@ def of_optimizer_kinds(saved: dict[str, Any], now: dict[str, Any]) -> str | None
 
     def kinds(settings: dict[str, Any]) -> dict[str, Any]:
         configs = (optimizer["config"] for optimizer in settings["optimizers"].values())
-        return {key: value for config in configs for key, value in config.items() if key.endswith(".class")}
+        entries = (entry for config in configs for entry in config.items())
+        return {
+            key: value for key, value in entries if key.endswith(".class") and ".learning_rate" not in key
+        }
 
     return ", ".join(_differences(kinds(saved), kinds(now), shared_only=True)) or None
 
