@@ -1,13 +1,12 @@
 """Labels from a table, joined to samples on the table's `file` column."""
 
 import os
-import unicodedata
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from keras_bigdata.arrays.disk_array import DiskArray
+from keras_bigdata.arrays.finder import Finder
 from keras_bigdata.formats.entry import listed
 from keras_bigdata.formats.piece import Values
 from keras_bigdata.formats.stack import Stack
@@ -39,85 +38,67 @@ class _Lines:
         self.tables = [column.table for column in columns]
         self.path = self.tables[0].path
         self.cells = [cell for table in self.tables for cell in table.text(table.file_column())]
-        self._places = [(table, row) for table in self.tables for row in range(len(table))]
-        self._indexes: dict[int, tuple[dict[str, list[int]], list[int]]] = {}
 
     def where(self, line: int) -> str:
-        table, row = self._places[line]
-        return str(table.where(row))
+        for table in self.tables:
+            if line < len(table):
+                break
+            line -= len(table)
+        return str(table.where(line))
 
-    def about(self, path: str) -> list[int]:
-        """The lines whose cell is the longest tail of `path`; failing that, suffix and case are ignored."""
-        name = _plain(path)
-        for number, (of_cell, of_path) in enumerate(_SPELLINGS):
-            if number not in self._indexes:
-                index: dict[str, list[int]] = {}
-                for line, cell in enumerate(self.cells):
-                    index.setdefault(of_cell(_plain(cell)), []).append(line)
-                self._indexes[number] = index, sorted({cell.count("/") + 1 for cell in index}, reverse=True)
-            index, depths = self._indexes[number]
-            parts = of_path(name).split("/")
-            for depth in depths:
-                if lines := index.get("/".join(parts[-depth:])):
-                    return lines
-        return []
-
-
-def _plain(path: str) -> str:
-    name = unicodedata.normalize("NFC", path).replace("\\", "/")
-    while name.startswith(("./", "../", "/")):
-        name = name.partition("/")[2]
-    return name
-
-
-def _stem(name: str) -> str:
-    stem, suffix = os.path.splitext(name)
-    return name if suffix[1:].isdigit() else stem
-
-
-_SPELLINGS: list[tuple[Callable[[str], str], Callable[[str], str]]] = [
-    (str, str),
-    (str, _stem),
-    (_stem, _stem),
-    (lambda name: _stem(name).casefold(), lambda name: _stem(name).casefold()),
-]
+    def about(self, paths: list[str]) -> list[list[int]]:
+        """For each path, the lines that name it most closely. Lines about other files are passed over."""
+        distinct = {path: number for number, path in enumerate(dict.fromkeys(paths))}
+        finder = Finder(list(distinct))
+        matches = list(
+            map(finder.find, self.cells, (table.path for table in self.tables for _ in range(len(table))))
+        )
+        lines: list[list[int]] = [[] for _ in distinct]
+        vague: dict[int, int] = {}
+        for line, match in enumerate(matches):
+            if len(match.numbers) > 1:
+                vague.setdefault(id(match), line)
+            elif match.numbers:
+                own = lines[match.numbers[0]]
+                if not own or match.closeness > matches[own[0]].closeness:
+                    own[:] = [line]
+                elif match.closeness == matches[own[0]].closeness:
+                    own.append(line)
+        for line in vague.values():
+            if not all(lines[number] for number in matches[line].numbers):
+                first, second = (finder.names[number] for number in matches[line].numbers[:2])
+                raise DataError(
+                    f"{self.where(line)} names {self.cells[line]}, which could be {first} or {second}. "
+                    "Write enough of the path to tell them apart."
+                )
+        return [lines[distinct[path]] for path in paths]
 
 
 def _of_samples(stacks: list[Stack], lines: _Lines, values: np.ndarray) -> list[int]:
-    rows = []
-    owners: dict[int, tuple[str, Stack, int]] = {}
-    folder = os.getcwd()
-    for stack in stacks:
-        for row, name in enumerate(stack.names):
-            path = os.path.join(folder, stack.path or "", name)
-            found = lines.about(path)
-            if not found:
-                example = f" (it has names such as {lines.cells[0]!r})" if lines.cells else ""
+    samples = [(stack, row) for stack in stacks for row in range(len(stack))]
+    paths = [
+        os.path.join(stack.path, name) if stack.path else name for stack in stacks for name in stack.names
+    ]
+    found = lines.about(paths)
+    for (stack, row), own in zip(samples, found, strict=True):
+        if not own:
+            example = f" (it has names such as {lines.cells[0]!r})" if lines.cells else ""
+            raise DataError(
+                f"{stack.label(row)} has no line in {lines.path}{example}. Add its label there, or leave "
+                "that sample out."
+            )
+        for line in own[1:]:
+            if values[line] != values[own[0]]:
                 raise DataError(
-                    f"{stack.label(row)} has no line in {lines.path}{example}. Add its label there, or leave "
-                    "that sample out."
+                    f"{lines.where(line)} gives {lines.cells[line]} the label {values[line]}, but "
+                    f"{lines.where(own[0])} gives it {values[own[0]]}. Keep one line for each sample."
                 )
-            first = found[0]
-            for line in found[1:]:
-                if values[line] != values[first]:
-                    raise DataError(
-                        f"{lines.where(line)} gives {lines.cells[line]} the label {values[line]}, but "
-                        f"{lines.where(first)} gives it {values[first]}. Keep one line for each sample."
-                    )
-            owner, other, other_row = owners.setdefault(first, (path, stack, row))
-            if owner != path:
-                raise DataError(
-                    f"{lines.where(first)} names {lines.cells[first]}, which could be "
-                    f"{other.label(other_row)} or {stack.label(row)}. Write enough of the path to tell "
-                    "them apart."
-                )
-            rows.append(first)
-    return rows
+    return [own[0] for own in found]
 
 
 def _of_shards(lead: DiskArray, lines: _Lines) -> list[int] | None:
     """Each file's lines: by their `row` column if there is one, else as they come."""
-    found = [lines.about(os.path.abspath(path)) for path in lead.files]
+    found = lines.about(lead.files)
     # The column may name other things, such as the images that the rows were made from.
     if not any(found):
         return None

@@ -1,6 +1,5 @@
 """HDF5's filters: the three that we undo ourselves, and the names of the rest."""
 
-import functools
 import struct
 from collections.abc import Sequence
 from contextlib import suppress
@@ -33,7 +32,6 @@ class BadChunk(Exception):
     """A chunk does not decode. The text completes "the chunk ..."."""
 
 
-@functools.cache
 def load_plugins() -> bool:
     """Let HDF5 use the filters of hdf5plugin; False if that is not installed."""
     with suppress(ImportError):

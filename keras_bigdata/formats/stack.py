@@ -35,6 +35,7 @@ class Stack(Piece):
         self._casts = astype is not None
         self._sample_bytes = super().row_bytes
         self._is_uneven = False
+        self._remedy = 'For samples of uneven length, give the loader pad_to="longest", or a number.'
         self._stamps = np.zeros(len(names) if file is None else 0, np.int64)
 
     @property
@@ -61,6 +62,18 @@ class Stack(Piece):
         other.sample_dtype = self.sample_dtype if dtype is None else dtype
         other.shape, other.dtype, other._is_uneven = (len(self),), np.dtype(object), True
         return other
+
+    def steady(self) -> "Stack":
+        """These samples in a loader that has `pad_to`, but does not pad them."""
+        other = copy.copy(self)
+        other._remedy = (
+            "pad_to leaves these samples alone, since all that it looked at had one length. Check this one; "
+            "if it is right, list it first, or save it at the others' length."
+        )
+        return other
+
+    def shape_of(self, row: int) -> tuple[int, ...]:
+        return self._open_sample(self.names[row]).shape[1:]
 
     def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
         self._read(range(start, stop), out, range(stop - start))
@@ -96,7 +109,7 @@ class Stack(Piece):
         longer_or_shorter = len(shape) == len(expected) and shape[1:] == expected[1:]
         if shape != expected and not (self._is_uneven and longer_or_shorter):
             remedy = (
-                'For samples of uneven length, give the loader pad_to="longest", or a number.'
+                self._remedy
                 if longer_or_shorter
                 else "Samples must have the same shape; pad_to evens out only their first axis."
             )

@@ -2,9 +2,7 @@
 
 import csv
 import os
-import unicodedata
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -12,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from keras_bigdata.arrays.disk_array import DiskArray
+from keras_bigdata.arrays.finder import Finder, short_names
 from keras_bigdata.formats.table import read_table
 from keras_bigdata.loading.slabs import where
 from keras_bigdata.order.splits import LEFT_OUT
@@ -34,7 +33,7 @@ def save_split(path: str | os.PathLike[str], /, **parts: Any) -> None:
     >>> kbd.save_split("splits.csv", train=train, val=val)
     """
     lead, owners = _owners(parts)
-    names, files, starts = [*parts, _NONE], _short_names(lead), lead._file_starts.tolist()
+    names, files, starts = [*parts, _NONE], short_names(lead.files) or [_NONE], lead._file_starts.tolist()
     spans = [
         (file, first, end) for file, (first, end) in zip(files, pairwise(starts), strict=True) if end > first
     ]
@@ -108,15 +107,15 @@ def read_split(path: str | os.PathLike[str], lead: DiskArray, rows: Rows) -> tup
 
 def _spans(table: Any, lead: DiskArray) -> Iterator[tuple[int, int]]:
     """The rows of `lead`, first and end, that each line stands for."""
-    starts, finder = lead._file_starts.tolist(), _Finder(lead, table.path)
+    starts, finder = lead._file_starts.tolist(), Finder(lead.files)
     column = table.file_column()
     files = [_NONE] * len(table) if column is None and len(starts) == 2 else table.text(column or "file")
     cells = table.text("row") if "row" in table else [""] * len(table)
     local = table.integers("row").tolist() if "row" in table and all(cells) else cells
     for line, (name, row) in enumerate(zip(files, local, strict=True)):
-        found = [0] if name == _NONE and len(starts) == 2 else finder.find(name)
+        found = [0] if name == _NONE and len(starts) == 2 else finder.find(name, table.path).numbers
         if len(found) != 1:
-            raise DataError(f"{table.where(line)} names {name!r}, which {finder.explain(found)}")
+            raise DataError(f"{table.where(line)} names {name!r}, which {_explain(found, finder, lead)}")
         first, end = starts[found[0]], starts[found[0] + 1]
         if row == "":
             yield first, end
@@ -129,46 +128,8 @@ def _spans(table: Any, lead: DiskArray) -> Iterator[tuple[int, int]]:
             )
 
 
-class _Finder:
-    """Finds the file that a table means: by the end of its path, or by its path from the table's folder."""
-
-    def __init__(self, lead: DiskArray, table_path: str) -> None:
-        self._lead, self._folder = lead, os.path.dirname(os.path.abspath(table_path))
-        self._exact = {_normal(name): [number] for number, name in enumerate(_short_names(lead))}
-        self._known: dict[str, list[int]] = {}
-        self._endings: dict[str, list[int]] = defaultdict(list)
-
-    def find(self, name: str) -> list[int]:
-        """The numbers of the files that fit best."""
-        if name not in self._known:
-            self._known[name] = self._exact.get(_normal(name)) or self._by_ending(name)
-        return self._known[name]
-
-    def _by_ending(self, name: str) -> list[int]:
-        if not self._endings:
-            for number, path in enumerate(self._lead.files):
-                steps = _normal(os.path.abspath(path)).lower().split("/")
-                for ending in ("/".join(steps[first:]) for first in range(len(steps))):
-                    self._endings[ending].append(number)
-                    self._endings[os.path.splitext(ending)[0] + "."].append(number)
-        beside, name = _normal(os.path.join(self._folder, _normal(name))).lower(), _normal(name).lower()
-        return self._endings.get(beside) or self._endings.get(name) or self._endings.get(name + ".", [])
-
-    def explain(self, found: list[int]) -> str:
-        names = _short_names(self._lead)
-        if found:
-            return f"could be {names[found[0]]} or {names[found[1]]}. Write it with its folder and suffix."
-        return f"is not among the files of x ({self._lead._where()}). Correct it, or open that file too."
-
-
-def _normal(name: str) -> str:
-    """One spelling for a path that was written on Windows, macOS or Linux."""
-    return os.path.normpath(unicodedata.normalize("NFC", name).replace("\\", "/")).replace(os.sep, "/")
-
-
-def _short_names(lead: DiskArray) -> list[str]:
-    if not lead.files:
-        return [_NONE]
-    paths = [os.path.abspath(path) for path in lead.files]
-    folder = os.path.join(os.path.commonpath([os.path.dirname(path) for path in paths]), "")
-    return [path.removeprefix(folder).replace(os.sep, "/") for path in paths]
+def _explain(found: list[int], finder: Finder, lead: DiskArray) -> str:
+    if found:
+        first, second = (finder.names[number] for number in found[:2])
+        return f"could be {first} or {second}. Write it with its folder and suffix."
+    return f"is not among the files of x ({lead._where()}). Correct it, or open that file too."

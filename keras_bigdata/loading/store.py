@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_bigdata.arrays.disk_array import DiskArray
+from keras_bigdata.arrays.lengths import for_padding
 from keras_bigdata.arrays.opening import as_array
 from keras_bigdata.arrays.pairing import align
 from keras_bigdata.loading.held import Held
@@ -49,7 +50,7 @@ class Store:
         self, nest: tuple[Any, ...], opened: dict[str, DiskArray], memory: int, padded: bool
     ) -> None:
         self.nest, self._opened, self.memory, self.padded = nest, opened, memory, padded
-        self.arrays = {name: array._uneven() if padded else array for name, array in opened.items()}
+        self.arrays = for_padding(opened) if padded else opened
         self.lead = next(iter(self.arrays.values()))
         self.y_names: list[str] = leaves(nest[1]) if len(nest) > 1 else []
         self.y = [self.arrays[name] for name in self.y_names]
