@@ -12,7 +12,7 @@ from typing import Any
 
 from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.arrays.opening import open_array
-from keras_bigdata.arrays.paths import expand, natural
+from keras_bigdata.arrays.paths import expand, natural_key
 from keras_bigdata.formats import npz
 from keras_bigdata.formats.detect import identify
 from keras_bigdata.formats.entry import Entry, pick
@@ -158,7 +158,7 @@ def find_datasets(paths: list[str], options: dict[str, Any], *, compare: bool = 
 def _subfolders(path: str) -> list[str]:
     """What a folder that has no files of its own stands for, such as the output of repack."""
     folder = os.path.expanduser(path)
-    names = sorted(os.listdir(folder), key=natural) if os.path.isdir(folder) else []
+    names = sorted(os.listdir(folder), key=natural_key) if os.path.isdir(folder) else []
     inside = [os.path.join(folder, name) for name in names if not name.startswith(".")]
     return inside if all(map(os.path.isdir, inside)) else []
 
