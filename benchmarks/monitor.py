@@ -74,22 +74,22 @@ def sequence(sleep_s, **options):
     return kbd.ArraySequence(x, x[:, :1], batch_size=8, transform=transform if sleep_s else None, **options)
 
 
-def step_time(model, clock, data, callbacks=()):
-    """The mean time from one step to the next, by the model's own clock, and the epoch's logs."""
+def step_times(model, clock, data, callbacks=()):
+    """The times from each step to the next, by the model's own clock, and the epoch's logs."""
     clock.starts.clear()
     with contextlib.redirect_stdout(io.StringIO()):
         history = model.fit(data, callbacks=list(callbacks), verbose=0).history
-    return np.diff(clock.starts).mean(), history
+    return np.diff(clock.starts), history
 
 
 def wait():
     """The truth is the share of a step that goes away when the transform does."""
     model, clock = slow_model()
-    bare, _ = step_time(model, clock, sequence(0))
     for sleep_ms, workers in [(5, None), (20, None), (40, None), (40, 2), (5, 0)]:
         data = sequence(sleep_ms / 1000, workers=workers)
-        step, history = step_time(model, clock, data, [kbd.callbacks.InputMonitor(data)])
-        truth, said = max(1 - bare / step, 0), history["input_wait"][0]
+        bare = np.median(step_times(model, clock, sequence(0).subset(range(320)))[0])
+        steps, history = step_times(model, clock, data, [kbd.callbacks.InputMonitor(data)])
+        truth, said = max(1 - bare / steps.mean(), 0), history["input_wait"][0]
         print(
             f"transform {sleep_ms:2} ms, workers={workers!s:4}: true share {truth:4.0%}, monitor {said:4.0%}"
         )
@@ -97,14 +97,14 @@ def wait():
 
 def cost():
     model, clock = slow_model()
-    data = sequence(0)
+    data = sequence(0).subset(range(240))
     callbacks = {
         "no callback": [],
         "InputMonitor": [kbd.callbacks.InputMonitor(data)],
         "MemoryGuard": [kbd.callbacks.MemoryGuard()],
     }
-    rounds = [[step_time(model, clock, data, some)[0] for some in callbacks.values()] for _ in range(3)]
-    times = [statistics.median(column) for column in zip(*rounds, strict=True)]
+    rounds = [[step_times(model, clock, data, some)[0] for some in callbacks.values()] for _ in range(8)]
+    times = [statistics.median(steps.mean() for steps in column) for column in zip(*rounds, strict=True)]
     for name, seconds in zip(callbacks, times, strict=True):
         print(f"{name:13} {seconds * 1000:6.2f} ms a step {seconds / times[0] - 1:+6.1%}")
 

@@ -48,7 +48,7 @@ def windows(
         first, piece = int(source._starts[number]), source._pieces[number]
         x.append(_Stretch(source, piece, first, (count, length), stride, span))
         piece = answers._pieces[number] if same_files else piece
-        y.append(_Stretch(answers, piece, first + span - 1, (count,), stride, span))
+        y.append(_Stretch(answers, piece, first, (count,), stride, span))
     return _Windows(x), _Windows(y)
 
 
@@ -64,16 +64,18 @@ def _whole(name: str, value: Any, *, least: int) -> int:
 
 
 class _Stretch(Piece):
-    """The windows, or their targets, of one file: `like`. They start at row `first` of `series`.
+    """The windows, or their targets, of one file: `like`. The file starts at row `origin` of `series`.
 
     `axes` is (count, length) for windows and (count,) for targets. A window and its target cover `span` rows.
     """
 
     def __init__(
-        self, series: DiskArray, like: Piece, first: int, axes: tuple[int, ...], stride: int, span: int
+        self, series: DiskArray, like: Piece, origin: int, axes: tuple[int, ...], stride: int, span: int
     ) -> None:
         super().__init__(next(iter(like.paths), None), (*axes, *series.shape[1:]), series.dtype)
-        self.series, self.first, self.stride, self.file = series, first, stride, like.file
+        self.series, self.stride, self.span, self.file = series, stride, span, like.file
+        self.origin, self.skip = origin, 0 if len(axes) > 1 else span - 1
+        self.first = origin + self.skip
         self.length = math.prod(axes[1:])
         self.overlap = (span - 1) // stride
         # A copy of all windows in RAM would hold each row `length` times.
@@ -93,14 +95,31 @@ class _Stretch(Piece):
         rows = (firsts[:, None] + np.arange(self.length)).reshape(-1)
         self.series._reader.take(rows, out.reshape(len(rows), *self.series.shape[1:]), cache)
 
+    def block(self, number: int, cache: BlockCache) -> np.ndarray:
+        """The rows of the series under one block of windows. Their targets share the entry in the cache."""
+        count = min(self.block_rows, len(self) - number * self.block_rows)
+        start = self.origin + number * self.block_rows * self.stride
+        stop = start + (count - 1) * self.stride + self.span
+
+        def decode() -> np.ndarray:
+            values = np.empty((stop - start, *self.series.shape[1:]), self.dtype)
+            self.series._reader.read(start, stop, values)
+            return values
+
+        return cache.get((self.series, start, stop), decode)[self.skip :]
+
 
 class _WindowReader(Reader):
     """Reads a batch of windows in one call, and caches blocks of the series rather than of windows."""
 
     def __init__(self, stretches: Sequence[_Stretch]) -> None:
         super().__init__(stretches, stretches[0].dtype)
+        self._stretches = stretches
         self._like = like = stretches[0]
         self._firsts = np.array([stretch.first for stretch in stretches]) - self.starts[:-1] * like.stride
+        sizes = [stretch.block_rows for stretch in stretches if len(stretch)]
+        self._in_blocks = bool(like.series._block_bytes) and min(sizes) > 1
+        self._largest_bytes = (max(sizes) * like.stride + like.span) * like.series._row_bytes
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _WindowReader, (self.pieces,)
@@ -123,9 +142,25 @@ class _WindowReader(Reader):
     def take(self, rows: np.ndarray, out: np.ndarray, cache: BlockCache) -> None:
         if self._ranges is not None:
             self._ranges.take(rows, out, cache)
+        elif self._in_blocks and self._largest_bytes < cache.capacity:
+            self._take_from_blocks(rows, out, cache)
         else:
             firsts = self._firsts[np.searchsorted(self.starts, rows, "right") - 1]
             self._like.gather(firsts + rows * self._like.stride, out, cache)
+
+    def _take_from_blocks(self, rows: np.ndarray, out: np.ndarray, cache: BlockCache) -> None:
+        """A shuffled batch has about one window in each block, so a plain loop beats any grouping."""
+        length, stride, slots = self._like.length, self._like.stride, np.argsort(rows)
+        numbers = np.searchsorted(self.starts, rows[slots], "right") - 1
+        places = rows[slots] - self.starts[numbers]
+        out = out.reshape(len(rows), length, *self._like.series.shape[1:])
+        held, values = None, out
+        for slot, number, place in zip(slots.tolist(), numbers.tolist(), places.tolist(), strict=True):
+            stretch = self._stretches[number]
+            block, within = divmod(place, stretch.block_rows)
+            if held != (number, block):
+                held, values = (number, block), stretch.block(block, cache)
+            out[slot] = values[within * stride : within * stride + length]
 
     def close(self) -> None:
         self.__dict__.pop("_ranges", None)
@@ -140,7 +175,7 @@ class _Windows(DiskArray):
 
     @cached_property
     def _cached_row_bytes(self) -> int:
-        """An overlapping window adds `stride` rows to the cache, and a block needs the next one too."""
+        """An overlapping window adds `stride` rows to the cache, and a block's last windows as many again."""
         if self._row_bytes <= self._stride * self._series._row_bytes and not self._block_bytes:
             return self._row_bytes
         return 2 * self._stride * self._series._row_bytes

@@ -12,10 +12,12 @@ from keras_bigdata.callbacks.memory_limits import Container, Family, Machine, Us
 from keras_bigdata.storage.sizes import parse_bytes
 from keras_bigdata.training import keras_link
 
-#: What is left above this share of the limit is for the step in progress and the checkpoint.
-_FULL = 0.95
+#: Kept free for the step in progress and the checkpoint: this share of the limit, but no more than this size.
+_SPARE_SHARE, _MOST_SPARE = 0.05, 4e9
 _READINGS_AHEAD = 3
-_LEAST_INTERVAL_S = 0.005
+#: A reading can take a millisecond, so the next waits until memory could be full at this speed.
+_FASTEST_BYTES_PER_S = 10e9
+_LONGEST_INTERVAL_S = 0.5
 
 
 class MemoryGuard(keras.callbacks.Callback):
@@ -58,16 +60,19 @@ class MemoryGuard(keras.callbacks.Callback):
     def _check(self) -> None:
         if time.monotonic() < self._due:
             return
+        pause = _LONGEST_INTERVAL_S
         for gauge, recent in zip(self._gauges, self._recent, strict=True):
             usage = gauge.usage()
             recent.append(usage.used)
             # Only growth that repeats is a trend: compiling, say, takes its memory once.
             growth = min(after - before for before, after in pairwise(recent)) if len(recent) == 3 else 0
-            most = _FULL * usage.limit - _READINGS_AHEAD * max(growth, 0)
+            spare = min(_SPARE_SHARE * usage.limit, _MOST_SPARE)
+            most = usage.limit - spare - _READINGS_AHEAD * max(growth, 0)
             if usage.used >= most and (usage := gauge.usage(exact=True)).used >= most:
                 self._stop(usage)
                 return
-        self._due = time.monotonic() + _LEAST_INTERVAL_S
+            pause = min(pause, (most - usage.used) / _FASTEST_BYTES_PER_S)
+        self._due = time.monotonic() + pause
 
     def _stop(self, usage: Usage) -> None:
         checkpoints = [other for other in keras_link.siblings() if isinstance(other, Checkpoint)]
@@ -77,5 +82,7 @@ class MemoryGuard(keras.callbacks.Callback):
             + "Lower the sequence's memory=, workers= or batch_size=, or allow the job more memory."
         )
         if not checkpoints:
+            # On JAX, asking for the model puts its weights back into it, for whoever catches the error.
+            _ = self.model
             raise error
         checkpoints[0]._stop_with(error)

@@ -51,8 +51,9 @@ class Labels:
         self.names = _checked(class_names)
         self._places = {name: place for place, name in enumerate(self.names)}
         if all(isinstance(name, str) for name in self.names) and not _is_text(self.array[:1]):
-            # Numbers under names in words are places already.
-            self._places = {place: place for place in range(len(self.names))}
+            # Numbers are places already, unless the names spell them out, as a table's may.
+            spelt = math.prod(self.array.shape[1:]) == 1 and all(name.isdecimal() for name in self.names)
+            self._places = {int(name) if spelt else place: place for place, name in enumerate(self.names)}
         # An unknown label must stop the run now, and not hours into it.
         for _ in _read(self.array, everything, self.encode):
             pass
@@ -61,6 +62,7 @@ class Labels:
         """A batch of y as int64. A column stays a column, and a batch of another output stays as it is."""
         if not (self._alone or _is_text(batch)):
             return batch
+        batch = _stacked(batch)
         labels = classes_of(batch)
         distinct, which = np.unique(labels, return_inverse=True)
         codes = np.array([self._places.get(label, -1) for label in distinct.tolist()], np.int64)[which]
@@ -76,6 +78,7 @@ class Labels:
 
 def classes_of(batch: np.ndarray) -> np.ndarray:
     """One class for each row of stored labels, as integers or str."""
+    batch = _stacked(batch)
     if math.prod(batch.shape[1:]) == 1:
         labels = ids_of(batch)
         if labels.dtype.kind == "f":
@@ -175,7 +178,15 @@ def _refuse(bad: np.ndarray, problem: Callable[[int], str]) -> None:
         raise Unfit(index, problem(index))
 
 
+def _stacked(batch: np.ndarray) -> np.ndarray:
+    """Under `pad_to`, labels that lie one in a file come as objects, like samples of uneven length."""
+    if batch.dtype != object or not len(batch) or not isinstance(batch[0], np.ndarray) or batch.ndim > 1:
+        return batch
+    return np.stack(list(batch)) if len({np.shape(label) for label in batch}) == 1 else batch
+
+
 def _is_text(batch: np.ndarray) -> bool:
+    batch = _stacked(batch)
     return batch.dtype.kind in "SUT" or (batch.size > 0 and isinstance(batch.flat[0], str | bytes))
 
 

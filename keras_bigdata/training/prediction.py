@@ -46,6 +46,8 @@ def predict_to(model: Any, data: Any, path: str | os.PathLike[str], *, verbose: 
                 "Give it the loader that shard() was called on, from one process."
             )
         inputs = [file for array in source._data.arrays.values() for file in array.files]
+        # A memmap outlives its file's name, and a relative name the working folder.
+        inputs = list(filter(os.path.exists, inputs))
     with closing(OnePass(source)) as batches, _predicting(model) as predict:
         x = batches.x(0)
         first = predict(x)

@@ -97,7 +97,7 @@ class Draft:
     def write(self, row: int, arrays: list[np.ndarray]) -> None:
         """Put one batch of each output in place, starting at `row`."""
         for (output, stream), values in zip(self._streams_at(row), arrays, strict=True):
-            stream.write(np.ascontiguousarray(values, output.dtype).reshape(-1).view(np.uint8))
+            stream.write(np.ascontiguousarray(values, output.dtype).reshape(-1).view(np.uint8).data)
 
     def head(self, rows: int) -> list[np.ndarray]:
         """The first rows of each output, as written."""

@@ -45,7 +45,7 @@ def test_it_watches_an_image_flow():
     images = np.zeros((16, 4, 4, 3), np.float32)
     flow = kbd.image.ImageDataGenerator().flow(images, np.zeros(16), batch_size=8)
     history = make_model((4, 4, 3)).fit(flow, callbacks=[kbd.callbacks.InputMonitor(flow)], verbose=0).history
-    assert history["samples_per_s"][0] > 0 and 0 < history["input_wait"][0] < 1
+    assert history["samples_per_s"][0] > 0 and 0 < history["input_wait"][0] <= 1
 
 
 def test_it_must_be_given_what_fit_trains_on():

@@ -60,6 +60,15 @@ def test_without_a_checkpoint_it_raises_and_the_model_keeps_its_weights(method):
     assert model.get_weights()[0].tolist() == [[1], [1]]
 
 
+def test_a_stop_in_mid_epoch_leaves_the_trained_weights_in_the_model():
+    model = make_model()
+    model.fit(make_data().subset(range(2)), verbose=0)
+    before, guard = model.get_weights()[0], kbd.callbacks.MemoryGuard(used() / 0.95 + 100 * MB)
+    with pytest.raises(MemoryError):
+        model.fit(make_data(), callbacks=[Leak(), guard], verbose=0)
+    assert np.all(model.get_weights()[0] < before)
+
+
 @pytest.mark.parametrize("limit", [0, 0.9, "lots"])
 def test_a_limit_must_be_a_size(limit):
     with pytest.raises(ValueError, match="limit="):

@@ -35,6 +35,7 @@ def test_inferred_names_are_sorted_and_labels_become_their_places(tmp_path, form
         ([30, 7, 30, -1], "infer", [-1, 7, 30], [2, 1, 2, 0]),
         ([30.0, 7.0], [30, 7], None, [0, 1]),
         ([1, 0, 1], ["no", "yes"], None, [1, 0, 1]),
+        ([1, 2, 1], ["1", "2", "3"], None, [0, 1, 0]),
         (np.eye(3)[[2, 0]], "infer", [0, 1, 2], [2, 0]),
         (np.eye(3)[[2, 0]], ["a", "b", "c"], None, [2, 0]),
     ],
@@ -59,6 +60,16 @@ def test_of_several_outputs_the_one_with_text_is_encoded():
     )
     assert loader[0][1]["kind"].tolist() == [2, 1, 0, 2, 0, 2]
     assert loader[0][1]["age"].tolist() == [0, 0.5, 1, 1.5, 2, 2.5]
+
+
+def test_labels_that_lie_one_in_a_file_beside_padded_samples(tmp_path):
+    for number, place in enumerate([2, 0, 2, 2]):
+        np.save(tmp_path / f"x_{number}.npy", np.ones(number + 1))
+        np.save(tmp_path / f"y_{number}.npy", np.eye(3)[place])
+    x, y = (kbd.open_array(tmp_path / f"{name}_*.npy", stack=True) for name in "xy")
+    loader = kbd.Loader(x, y, pad_to=9, class_names=["a", "b", "c"], shuffle=False)
+    assert loader[0][1].tolist() == [2, 0, 2, 2]
+    assert loader.class_weights() == {0: 2, 2: 2 / 3}
 
 
 def test_an_unknown_label_is_named_with_its_file_and_row_when_the_loader_is_built(tmp_path):

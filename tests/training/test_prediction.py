@@ -82,6 +82,14 @@ def test_several_inputs_and_outputs(tmp_path, as_dict):
         assert sorted(file) == ["coarse", "total"]
 
 
+def test_an_image_flow_is_predicted_in_order(tmp_path):
+    images = X.reshape(10, 2, 2, 3)
+    flow = kbd.image.ImageDataGenerator(rescale=2.0).flow(images, batch_size=5)
+    model = keras.Sequential([keras.Input((2, 2, 3)), keras.layers.Identity()])
+    np.testing.assert_array_equal(kbd.predict_to(model, flow, tmp_path / "out.npy")[:], 2 * images)
+    assert kbd.statistics(flow).mean == pytest.approx(2 * X.mean())
+
+
 @pytest.mark.parametrize("name", ["out.npy", "out.h5"])
 def test_an_interrupted_run_goes_on(model, tmp_path, name):
     interrupt(model, tmp_path / name)
