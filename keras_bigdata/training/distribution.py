@@ -13,7 +13,7 @@ import keras
 import numpy as np
 
 from keras_bigdata.bridges.engines import process_and_count
-from keras_bigdata.loading.course import Course, following
+from keras_bigdata.loading.course import Course
 from keras_bigdata.loading.loader import Loader
 from keras_bigdata.loading.run import RunCourse
 from keras_bigdata.loading.views import MEASURING
@@ -27,7 +27,7 @@ __all__ = ["course_for", "finish_measuring"]
 class _Ragged:
     """The rows that do not divide among the ranks, each `copies` times in a global batch."""
 
-    course: RunCourse
+    sequence: Loader
     copies: int
     rank: int
     is_everything: bool
@@ -44,7 +44,7 @@ def course_for(source: Any, kind: str, steps: int | None) -> Course:
         if isinstance(source, Loader) and getattr(source, "_sharded_by_fit", None) is source._run:
             return _measuring(source, source._rows)
         return source._course(measuring=True)
-    rank, world_size = _share(source)
+    rank, world_size = (0, 1) if hasattr(source, "_same_on_all_ranks") else _share(source)
     if kind == "fit":
         if world_size > 1 and source._options.world_size == 1:
             # In place, so that its position, its state and the callbacks that hold it follow the training.
@@ -103,9 +103,13 @@ def _in_step() -> bool:
     return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
 
 
+def _view(source: Loader, rows: Rows, **options: Any) -> Any:
+    changes: dict[str, Any] = {**MEASURING, "rank": 0, "world_size": 1, **options}
+    return source._view(rows=rows, **changes)
+
+
 def _measuring(source: Loader, rows: Rows, **options: Any) -> _EvenCourse:
-    view = source._view(rows=rows, **{**MEASURING, "rank": 0, "world_size": 1, **options})
-    return _EvenCourse(view._run, None)
+    return _EvenCourse(_view(source, rows, **options)._run, None)
 
 
 def _even(source: Loader, rank: int, world_size: int) -> Course:
@@ -118,12 +122,13 @@ def _even(source: Loader, rank: int, world_size: int) -> Course:
         source, rows[:even] if even else np.full(copies, rows[0]), rank=rank, world_size=world_size
     )
     if even < len(rows):
-        left = _measuring(source, np.repeat(rows[even:], devices), workers=0, use_multiprocessing=False)
+        left = _view(source, np.repeat(rows[even:], devices), workers=0, use_multiprocessing=False)
+        left._same_on_all_ranks = True
         course.ragged = _Ragged(left, copies, rank, is_everything=not even)
     return course
 
 
-def finish_measuring(source: Any, course: Course, model: Any) -> None:
+def finish_measuring(course: Course, model: Any) -> None:
     """After the last step of a whole measuring pass: add the rows that `course_for` held back."""
     ragged = getattr(course, "ragged", None)
     if ragged is None:
@@ -136,14 +141,10 @@ def finish_measuring(source: Any, course: Course, model: Any) -> None:
         return [np.array(keras.ops.convert_to_numpy(variable)) for variable in model.metrics_variables]
 
     totals = [np.zeros_like(total) for total in sums()] if ragged.is_everything else sums()
-    for index in range(len(ragged.course)):
-        with following(source, ragged.course):
-            batch = source[index]
-        model.reset_metrics()
-        model.test_on_batch(*keras.utils.unpack_x_y_sample_weight(batch))
+    # test_on_batch would hand a custom test_step three parts, whatever the batches have.
+    keras.Model.evaluate(model, ragged.sequence, verbose=0)
+    for variable, total, part in zip(model.metrics_variables, totals, sums(), strict=True):
         # On JAX a variable holds the sum over all processes. On torch each holds its own, summed later.
-        for total, part in zip(totals, sums(), strict=True):
-            if shared or ragged.rank == 0:
-                total += (part / (ragged.copies if shared else 1)).astype(total.dtype)
-    for variable, total in zip(model.metrics_variables, totals, strict=True):
+        if shared or ragged.rank == 0:
+            total += (part / ragged.copies if shared else part).astype(total.dtype)
         variable.assign(total)

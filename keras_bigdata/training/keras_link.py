@@ -178,7 +178,7 @@ def _measure(iterator: Any) -> Iterator[Any]:
     try:
         yield from _steps(iterator)
         if call.length == len(call.course):
-            finish_measuring(call.source, call.course, call.model)
+            finish_measuring(call.course, call.model)
     finally:
         if iterator.over_tf_data or not call.training:
             call.rest()
