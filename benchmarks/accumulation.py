@@ -7,7 +7,6 @@ For peak memory against batch 32, run accumulation_check.py.
 
 import argparse
 import os
-import statistics
 import time
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
@@ -43,9 +42,9 @@ class Stopwatch(keras.callbacks.Callback):
         self.seconds = time.perf_counter() - self.start
 
 
-def speed(rounds=9, steps=3 * STEPS):
-    print(f"\nms a micro-batch in fit, Adam, {MICRO} x {STEPS}, median of {rounds} alternating rounds")
-    print(f"{'':20}{'built-in':>10}{'ours':>10}{'ratio':>8}")
+def speed(rounds=40, steps=STEPS):
+    print(f"\nms a micro-batch in fit, Adam, {MICRO} x {STEPS}, medians of {rounds} paired windows")
+    print(f"{'':20}{'built-in':>10}{'ours':>10}{'ratio':>8}  quartiles")
     for name, make in MODELS.items():
         builtin, ours = make(), make()
         builtin.compile(optimizers.Adam(gradient_accumulation_steps=STEPS), "mse")
@@ -54,13 +53,17 @@ def speed(rounds=9, steps=3 * STEPS):
         x = rng.random((MICRO * steps, *ours.input_shape[1:]), "float32")
         y = rng.random((len(x), 4), "float32")
         runs = [(builtin, [], []), (ours, [kbd.callbacks.ExactAccumulation()], [])]
-        for _ in range(1 + rounds):
-            for model, callbacks, times in runs:
+        for turn in range(1 + rounds):
+            for model, callbacks, times in runs[:: -1 if turn % 2 else 1]:
                 watch = Stopwatch()
                 model.fit(x, y, batch_size=MICRO, shuffle=False, verbose=0, callbacks=[*callbacks, watch])
                 times.append(1000 * watch.seconds / steps)
-        theirs, mine = (statistics.median(times[1:]) for _, _, times in runs)
-        print(f"{name:20}{theirs:10.2f}{mine:10.2f}{mine / theirs:8.2f}")
+        theirs, mine = (np.array(times[1:]) for _, _, times in runs)
+        # Ratios of neighbours cancel the drift of a shared machine.
+        low, ratio, high = np.percentile(mine / theirs, [25, 50, 75])
+        print(
+            f"{name:20}{np.median(theirs):10.2f}{np.median(mine):10.2f}{ratio:8.2f}  {low:.2f} to {high:.2f}"
+        )
 
 
 def state():
