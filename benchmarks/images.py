@@ -1,6 +1,6 @@
 """ImageDataGenerator beside the original, albumentations and Keras's layers in tf.data, on one core.
 
-    python benchmarks/images.py [words of a row's name] [--seconds 0.25] [--rounds 3]
+    python benchmarks/images.py [words of a row's name] [--seconds 0.05] [--rounds 9]
 
 Every contender turns uint8 images or JPEG files into shuffled float32 batches in 0..1. The rounds are
 interleaved, and each figure is the best of them.
@@ -105,7 +105,13 @@ def with_tf_data(items, fill_mode, cached=False):
             keras.layers.RandomZoom(0.2, 0.2, fill_mode),
             keras.layers.RandomFlip("horizontal"),
         ]
-    return data.repeat().batch(BATCH).map(keras.layers.Pipeline(layers)).as_numpy_iterator()
+    # Left to itself, tf.data would work ahead during the next contender's turn.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    options.experimental_optimization.inject_prefetch = False
+    options.experimental_optimization.map_parallelization = False
+    data = data.repeat().batch(BATCH).map(keras.layers.Pipeline(layers))
+    return data.with_options(options).as_numpy_iterator()
 
 
 def without_opencv(flow):
@@ -138,7 +144,7 @@ def jpeg_row(folder, augmented, cached=False):
         ours, peer = uncached(ours), with_albumentations(paths, read_with_opencv, fill_mode)
     flows = ours, original, peer, with_tf_data(paths, fill_mode, cached)
     if cached:
-        for flow in (flows[0], flows[3]):
+        for flow in (flows[0], flows[3]):  # the first pass fills their caches
             list(itertools.islice(flow, FILES // BATCH))
     return flows
 
@@ -156,6 +162,7 @@ def rows(folder):
             yield f"flow, {side} px, {fill_mode}", target, (array_row, side, fill_mode)
         yield f"flow, {side} px, no OpenCV", 4, (array_row, side, "nearest", False)
     yield "JPEG, augmented", 5, (jpeg_row, folder, True)
+    yield "JPEG, augmented, cached", 5, (jpeg_row, folder, True, True)
     yield "JPEG, plain", 1, (jpeg_row, folder, False)
     yield "JPEG, plain, cached", 10, (jpeg_row, folder, False, True)
 
@@ -171,8 +178,8 @@ def rate(flow, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*")
-    parser.add_argument("--seconds", type=float, default=0.25)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=0.05)
+    parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", DeprecationWarning)
     cv2.setNumThreads(1)
