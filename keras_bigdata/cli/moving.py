@@ -79,9 +79,12 @@ def _through_buckets(
                 ends[buckets[first]] += end - first
         scratch.seek(0)
         for start in range(0, count, size):
-            records = np.empty(min(size, count - start), record)
-            scratch.readinto(bytes_of(records))
-            rows = np.empty(records["row"].shape, records["row"].dtype)
-            rows[records["place"] - start] = records["row"]
-            del records
-            writer.write(start, rows)
+            writer.write(start, _in_order(scratch, record, start, min(size, count - start)))
+
+
+def _in_order(scratch: Any, record: np.dtype, start: int, count: int) -> np.ndarray:
+    records = np.empty(count, record)
+    scratch.readinto(bytes_of(records))
+    rows = np.empty(records["row"].shape, records["row"].dtype)
+    rows[records["place"] - start] = records["row"]
+    return rows
