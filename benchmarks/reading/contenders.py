@@ -206,7 +206,8 @@ def _reading(data, cores):
     pieces = [(path, start) for path in data.paths for start in range(0, size, step)]
 
     def work(core):
-        buffer = mmap.mmap(-1, step)
+        buffer = mmap.mmap(-1, step, flags=mmap.MAP_PRIVATE)
+        buffer.madvise(mmap.MADV_HUGEPAGE)
         for path, start in pieces[core::cores]:
             descriptor = os.open(path, os.O_RDONLY | (os.O_DIRECT if data.kind == "raw" else 0))
             yield os.preadv(descriptor, [buffer], start)

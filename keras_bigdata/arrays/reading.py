@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_bigdata.formats.piece import Extent, Piece, Values
 from keras_bigdata.storage.cache import BlockCache
-from keras_bigdata.storage.gather import RowTable
+from keras_bigdata.storage.gather import RowTable, copy_rows
 
 
 def runs_of(values: np.ndarray) -> list[tuple[int, int]]:
@@ -58,7 +58,7 @@ class Reader:
         elif len(self.pieces) == 1 and type(only) is Values:
             # np.take would first copy the whole of an array that is not C-ordered.
             if only.dtype == out.dtype and only.values.flags.c_contiguous and only.values.flags.aligned:
-                np.take(only.values, rows, axis=0, out=out, mode="clip")
+                copy_rows(only.values, rows, out)
             else:
                 out[...] = only.values[rows]
         else:

@@ -39,7 +39,7 @@ def again_if_killed(attempt: Callable[[bool], Result]) -> Result:
         try:
             return attempt(tried > 0)
         except WorkerDied as error:
-            last = error
+            last = str(error)
     raise WorkerDied(
         f"A worker process died {_TRIES} times on the same batch. {last} If memory ran out, lower workers "
         "or batch_size; to find a crash in your function, run it with use_multiprocessing=False."

@@ -11,6 +11,7 @@ from keras_bigdata.storage.buffers import BufferPool
 from keras_bigdata.storage.cache import BlockCache
 from keras_bigdata.storage.errors import DataError
 from keras_bigdata.storage.forks import after_fork
+from keras_bigdata.storage.gather import copy_rows
 from keras_bigdata.storage.tally import tally
 
 _EMPTY, _LOADING, _BROKEN, _LOADED = range(4)
@@ -54,7 +55,7 @@ class Held:
                     self._reader.take(rows[unheld], rest, cache)
                     out[unheld], out[~unheld] = rest, self._values[slots[~unheld]]
                     return
-        np.take(self._values, slots, axis=0, out=out, mode="clip")
+        copy_rows(self._values, slots, out)
 
     def _await(self, lots: np.ndarray) -> None:
         self.load(lots.tolist())

@@ -70,9 +70,10 @@ class Store:
                 allowed -= sizes[name]
                 self._room -= sizes[name]
         self._windowed = [name for name in sizes if name not in self._fitting]
-        self.queue_bytes = memory // 4
-        self.batches = BufferPool(self.queue_bytes)
-        self.cache = BlockCache(self._room)
+        # With nothing to decode, the queue may have the cache's room until a window needs it.
+        spare = 0 if self.block_rows else self._room
+        self.batches = BufferPool(memory // 4 + spare)
+        self.cache = BlockCache(self._room - spare)
         self._window_pool = BufferPool(0)
         self._windows: dict[Hashable, Holdings] = {}
         self._lock = Lock()
@@ -110,10 +111,16 @@ class Store:
         with self._lock:
             return self._resident
 
-    def windows_allowed(self, rows: int) -> int:
-        """How many windows of `rows` rows may be held at once: 0, 1 or 2."""
+    def reserve_windows(self, rows: int) -> int:
+        """Set memory aside for windows of up to `rows` rows. Returns how many fit at once: 0, 1 or 2."""
         size = rows * sum(self.arrays[name]._row_bytes for name in self._windowed)
-        return min(self._room // size, 2) if size else 0
+        allowed = min(self._room // size, 2) if size else 0
+        if allowed:
+            pool = self._window_pool
+            pool.capacity = max(pool.capacity, size * allowed)
+            self.cache.resize(self._room - pool.capacity)
+            self.batches.capacity = self.memory // 4
+        return allowed
 
     def window(self, key: Hashable, starts: np.ndarray, stops: np.ndarray, allowed: int) -> Holdings:
         """The ranges of a window, for the arrays that are not held whole. The latest are kept for a restart."""
@@ -123,12 +130,11 @@ class Store:
                     del self._windows[next(iter(self._windows))]
                 rows = int((stops - starts).sum())
                 sizes = {name: rows * self.arrays[name]._row_bytes for name in self._windowed}
-                pool = self._window_pool
-                pool.capacity = max(pool.capacity, min(sum(sizes.values()) * allowed * 9 // 8, self._room))
-                self.cache.resize(self._room - pool.capacity)
                 lots = {name: max(size // _WINDOW_LOT_BYTES, 8) for name, size in sizes.items()}
                 self._windows[key] = {
-                    name: Held(self.arrays[name], starts, stops, max(len(starts) // count, 1), pool)
+                    name: Held(
+                        self.arrays[name], starts, stops, max(len(starts) // count, 1), self._window_pool
+                    )
                     for name, count in lots.items()
                 }
             return self._windows[key]

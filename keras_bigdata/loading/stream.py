@@ -50,12 +50,13 @@ class Stream:
     def _fit(self, finished_bytes: int) -> None:
         """Size the queues. Two batches of the budget are those that the consumer has just been given."""
         maker, size = self.maker, self.maker.schedule.batch_size
-        allowed = max(maker.store.queue_bytes // (self._batch_bytes + finished_bytes) - 2, 2)
+        allowed = max(maker.store.batches.capacity // (self._batch_bytes + finished_bytes) - 2, 2)
         allowed = min(allowed, maker.options.max_queue_size or allowed) if maker.readers.count else 1
         slots = 2 * max(maker.readers.count, 1)
         wanted = min(_GROUP_BYTES // self._batch_bytes, _GROUP_ROWS // size, _GROUP_BATCHES)
         self._largest = max(min(max(wanted, maker.store.block_rows // size), allowed // (slots + 2)), 1)
-        self._depth = min(slots, allowed // self._largest)
+        # A batch that is a group by itself takes long enough for one spare to hide the hand-over.
+        self._depth = min(slots if wanted > 1 else slots // 2 + 1, allowed // self._largest)
         self._finishing_depth = min(2 * maker.callers.count + 1, allowed)
 
     def next(self, remaining: int) -> Batch:

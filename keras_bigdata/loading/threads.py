@@ -95,6 +95,8 @@ def _run(future: Future[T], function: Callable[..., T], args: Any, caught: type[
             future.set_result(function(*args))
         except caught as error:
             future.set_exception(error)
+            # The traceback holds this frame, which must not hold the future in turn.
+            del future, function, args
 
 
 _pools: weakref.WeakSet[Threads] = weakref.WeakSet()

@@ -19,7 +19,7 @@ class WindowFeed:
         assert isinstance(maker.order, WindowShuffle)
         self._maker, self._order, self._ranks = maker, maker.order, maker.schedule.world_size
         self._windows = self._order.windows(pass_number)
-        self._allowed = maker.store.windows_allowed(self._order.most_rows)
+        self._allowed = maker.store.reserve_windows(self._order.most_rows)
         self._held: dict[int, Holdings] = {}
         self._asked: dict[Held, int] = {}
         self._loads: deque[Future[None]] = deque()

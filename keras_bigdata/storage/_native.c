@@ -10,6 +10,7 @@
 #include <fcntl.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -171,6 +172,27 @@ static PyObject *read_ranges(PyObject *module, PyObject *args) {
     return PyBool_FromLong(good);
 }
 
+/* Scattered rows wait on memory, not on the copy, so each is asked for a few rows before its turn. */
+static PyObject *copy_rows(PyObject *module, PyObject *args) {
+    Py_buffer values, rows, out;
+    if (!PyArg_ParseTuple(args, "y*y*w*", &values, &rows, &out)) return NULL;
+    const uint64_t *row = rows.buf;
+    const char *from = values.buf;
+    size_t count = rows.len / 8, size = count ? out.len / count : 0, held = size ? values.len / size : 0, i = 0;
+    size_t lead = size < 128 ? 24 : 6, fetched = size < 1024 ? size : 1024;
+    Py_BEGIN_ALLOW_THREADS
+    for (; i < count && row[i] < held; i++) {
+        if (i + lead < count && row[i + lead] < held)
+            for (size_t at = 0; at < fetched; at += 64) __builtin_prefetch(from + row[i + lead] * size + at);
+        memcpy((char *)out.buf + i * size, from + row[i] * size, size);
+    }
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&values);
+    PyBuffer_Release(&rows);
+    PyBuffer_Release(&out);
+    return PyBool_FromLong(i == count);
+}
+
 /* The three functions are libdeflate's, which storage/inflating.py finds in the `deflate` package. */
 static PyObject *inflate_chunks(PyObject *module, PyObject *args) {
     unsigned long long functions[3];
@@ -242,6 +264,7 @@ static PyMethodDef methods[] = {
     {"read_rows", read_rows, METH_VARARGS, "read_rows(table, names, rows, row_bytes, out) -> success"},
     {"read_ranges", read_ranges, METH_VARARGS, "read_ranges(source, offsets, sizes, out) -> success"},
     {"inflate_chunks", inflate_chunks, METH_VARARGS, "inflate_chunks(functions, stored, sizes, out) -> success"},
+    {"copy_rows", copy_rows, METH_VARARGS, "copy_rows(values, rows, out) -> success"},
     {"permute", permute, METH_VARARGS, "permute(values, n, high, low, keys), in place"},
     {NULL, NULL, 0, NULL},
 };

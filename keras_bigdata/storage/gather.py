@@ -17,6 +17,13 @@ from keras_bigdata.storage.tally import tally
 _BIG_ROW_BYTES = 1 << 20
 
 
+def copy_rows(values: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
+    """`out[:] = values[rows]`, for C-ordered arrays of one dtype and int64 rows that are in range."""
+    plain = native.module is not None and not out.dtype.hasobject
+    if not (plain and native.module.copy_rows(bytes_of(values), rows, bytes_of(out))):
+        np.take(values, rows, axis=0, out=out, mode="clip")
+
+
 class RowTable:
     """Where each row lies. A run is (file, number of rows, offset of the first, stride)."""
 
