@@ -52,7 +52,7 @@ def course_for(source: Any, kind: str, steps: int | None) -> Course:
             source._sharded_by_fit = source._run
         return source._course(steps=steps)
     if world_size == 1:
-        return source._course(measuring=True)
+        return source._course(measuring=True, steps=steps)
     if _in_step():
         return _even(source, rank, world_size)
     # Nobody waits for this process, so it can simply leave its repeats out.
