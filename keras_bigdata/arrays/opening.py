@@ -76,7 +76,8 @@ def open_array(
         request.check(Entry(source._where(), "", source.shape, source.dtype), ())
         if astype is None:
             return source
-        if type(source) is DiskArray and all(holds(source.dtype, p.dtype) for p in source._pieces):
+        exact = all(holds(source.dtype, p.dtype) and p.dtype.kind in "biufc" for p in source._pieces)
+        if type(source) is DiskArray and exact:
             return joined(source._pieces, astype)
     return _from_entries([objects.pick(source, key)], request, astype)
 
@@ -127,12 +128,14 @@ def _stacked(paths: list[str], request: Request, astype: Any) -> DiskArray:
     file = File(paths[0])
     entries = request.entries(file)
     keys = request.matching_keys(entries)
-    if not keys:
-        model = request.sample(*request.pick(entries, paths[0]))
-        cast = None if astype is None else cast_dtype([model], astype)
-        return DiskArray([Stack(paths, request.sample_of_file, model, astype=cast)])
-    model = Keys(request, file, entries)(keys[0])
+    model = (
+        Keys(request, file, entries)(keys[0]) if keys else request.sample(*request.pick(entries, paths[0]))
+    )
+    if astype is not None and not np.dtype(astype).itemsize and model.dtype.kind in "SU":
+        raise DataError(f"{paths[0]} may not hold the longest string. Give astype a width, such as 'U32'.")
     cast = None if astype is None else cast_dtype([model], astype)
+    if not keys:
+        return DiskArray([Stack(paths, request.sample_of_file, model, astype=cast)])
     stacks = [Stack(keys, Keys(request, file, entries), model, file=file, astype=cast)]
     for file in map(File, paths[1:]):
         entries = request.entries(file)

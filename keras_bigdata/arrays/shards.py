@@ -8,6 +8,7 @@ import numpy as np
 from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.formats.piece import Extent, Piece, Values
 from keras_bigdata.formats.promotion import native, promoted
+from keras_bigdata.formats.table import Column
 from keras_bigdata.storage.errors import DataError
 
 
@@ -31,6 +32,7 @@ def joined(pieces: Sequence[Piece], astype: Any = None) -> DiskArray:
         dtype = np.dtype(object)
     else:
         dtype = cast_dtype(filled, astype)
+        pieces = [_parsed(piece, dtype) for piece in pieces]
     empty = np.empty((0, *first.shape[1:]), dtype)
     return DiskArray([piece if len(piece) else Values(empty, piece.path) for piece in pieces], dtype=dtype)
 
@@ -80,23 +82,60 @@ def _is_ragged(piece: Piece) -> bool:
     return isinstance(row.flat[0], np.ndarray)
 
 
-class _CastRows(Piece):
-    """Rows of uneven length, each cast to `element`."""
+class _Cast(Piece):
+    """The rows of another piece, on their way to `astype`."""
 
-    def __init__(self, rows: Piece, element: np.dtype) -> None:
+    def __init__(self, rows: Piece) -> None:
         super().__init__(rows.path, rows.shape, rows.dtype)
-        self.rows, self.element = rows, element
+        self.rows = rows
         self.file, self.block_rows, self.cacheable = rows.file, rows.block_rows, rows.cacheable
 
     @property
     def row_bytes(self) -> int:
         return self.rows.row_bytes
 
+
+class _CastRows(_Cast):
+    """Rows of uneven length, each cast to `element`."""
+
+    def __init__(self, rows: Piece, element: np.dtype) -> None:
+        super().__init__(rows)
+        self.element = element
+
     def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
         self.rows.read_into(start, stop, out)
         flat = out.reshape(-1)
         for place, value in enumerate(flat):
             flat[place] = np.asarray(value, self.element)
+
+
+class _Parsed(_Cast):
+    """Text, any word of which may fail to be a number."""
+
+    def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
+        words = np.empty(out.shape, self.dtype)
+        self.rows.read_into(start, stop, words)
+        _parse(words, out, self.path)
+
+
+def _parsed(piece: Piece, dtype: np.dtype) -> Piece:
+    if piece.dtype.kind not in "OSU" or dtype.kind == "O":
+        return piece
+    if isinstance(piece, Column):
+        # It must stay a column, to be joined on its table's file names.
+        _parse(piece.values, np.empty(piece.shape, dtype), piece.path)
+        return piece
+    return _Parsed(piece)
+
+
+def _parse(words: np.ndarray, out: np.ndarray, path: str | None) -> None:
+    try:
+        out[...] = words
+    except (OverflowError, TypeError, ValueError) as error:
+        raise DataError(
+            f"{path or 'The array'} holds a value that cannot become astype={out.dtype}: {error}. To number "
+            'the names of classes, leave astype out and give the loader class_names="infer".'
+        ) from None
 
 
 def is_one_row(piece: Piece) -> bool:

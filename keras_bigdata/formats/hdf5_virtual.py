@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_bigdata.formats.hdf5_handles import beside, turn
+from keras_bigdata.formats.hdf5_handles import beside, opened
 from keras_bigdata.storage.errors import DataError
 from keras_bigdata.storage.files import File, retrying
 
@@ -32,13 +32,20 @@ class Virtual:
 
     def __init__(self, file: File, name: str, label: str, open_source: Callable[[str, str], Any]) -> None:
         self.label = label
-        with turn():
+        with opened(file, label):
             self.shape, self.dtype, self.fill, mappings = retrying(
                 file.path, lambda: _describe(file.location, name)
             )
         self.parts: list[_Part] = []
         #: The chunks of the first source, where it lies in the dataset unturned.
         self.chunks: tuple[int, ...] | None = None
+        with opened(file, label):
+            self._map(file, mappings, open_source)
+        self._spans = np.array(
+            [[(axis[0], axis[-1] + 1) for axis in part.target] for part in self.parts], np.int64
+        ).reshape(len(self.parts), len(self.shape), 2)
+
+    def _map(self, file: File, mappings: list[Any], open_source: Callable[[str, str], Any]) -> None:
         for space, file_name, key, source_space in mappings:
             for target, names in self._expanded(space, file_name, key):
                 path = (
@@ -46,13 +53,10 @@ class Virtual:
                 )
                 if path is None:
                     raise DataError(
-                        f"{label} is a virtual dataset whose source file {names[0]} is missing, so its rows "
+                        f"{self.label} is a virtual dataset whose source file {names[0]} is missing, so its rows "
                         f"would read as zeros. Put that file in {os.path.dirname(file.location)}."
                     )
                 self._add(target, open_source(path, names[1]), source_space)
-        self._spans = np.array(
-            [[(axis[0], axis[-1] + 1) for axis in part.target] for part in self.parts], np.int64
-        ).reshape(len(self.parts), len(self.shape), 2)
 
     @property
     def unmapped(self) -> int:
@@ -216,4 +220,6 @@ def _describe(path: str, name: str) -> tuple[tuple[int, ...], np.dtype, Any, lis
     # this handle apart from any of the user's.
     with h5py.File(path, "r", driver="stdio", locking=False) as file:
         dataset = file[name]
-        return dataset.shape, dataset.dtype, dataset.fillvalue, dataset.virtual_sources()
+        has_fill = dataset.id.get_create_plist().fill_value_defined() != h5py.h5d.FILL_VALUE_UNDEFINED
+        fill = dataset.fillvalue if has_fill else np.zeros((), dataset.dtype)
+        return dataset.shape, dataset.dtype, fill, dataset.virtual_sources()

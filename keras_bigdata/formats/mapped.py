@@ -12,7 +12,8 @@ from keras_bigdata.formats.entry import Entry
 from keras_bigdata.formats.indexable import Indexable
 from keras_bigdata.formats.piece import Extent, Piece
 from keras_bigdata.formats.strided import InMemory, Stored
-from keras_bigdata.storage.files import File
+from keras_bigdata.storage.descriptors import Descriptor
+from keras_bigdata.storage.files import File, retrying
 
 _PAGE = 4096
 _STEP_BYTES = 1 << 22
@@ -30,7 +31,7 @@ def entry(array: np.ndarray) -> Entry:
         return InMemory(path, "", np.asarray(array))
     # A view keeps its parent's `.offset`, so only the addresses say where it starts.
     offset = root.offset + array.ctypes.data - root.ctypes.data
-    return _Mapped(File(path, watch=root.mode == "r"), array, offset)
+    return _Mapped(_Pinned(path, watch=root.mode == "r"), array, offset)
 
 
 def _still_at(root: Any, path: str) -> bool:
@@ -50,6 +51,20 @@ def _still_at(root: Any, path: str) -> bool:
             return bool(file.read(len(head)) == head)
     except OSError:
         return False
+
+
+class _Pinned(File):
+    """Like the map, stays with its file when that is deleted, renamed or replaced."""
+
+    def __init__(self, path: str, *, watch: bool) -> None:
+        super().__init__(path, watch=watch)
+        self._named = self.location
+        self._pin = retrying(path, lambda: Descriptor(self._named))
+        if os.path.isfile(alias := f"/dev/fd/{self._pin.number}"):
+            self.location = alias
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "location": self._named, "_pin": None}
 
 
 class _Mapped(Entry):

@@ -1,6 +1,7 @@
 """Bad HDF5 files, and files that only claim to be data, give an error with the file and the cause."""
 
 import gzip
+import os
 import warnings
 import zlib
 
@@ -142,3 +143,35 @@ def test_damage_anywhere_gives_values_or_a_data_error(tmp_path):
             assert f"{number}.h5" in str(error)
             refused += 1
     assert refused > 30
+
+
+def test_a_chunk_too_large_for_its_stored_bytes_is_refused_before_it_is_read(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("x", (4, 2**29), "u1", chunks=(4, 2**29), compression="gzip")
+        dataset.id.write_direct_chunk((0, 0), zlib.compress(b"little"))
+    with pytest.raises(kbd.DataError, match="claims chunks of"):
+        kbd.open_array(tmp_path / "a.h5")
+
+
+def test_damage_to_a_file_without_checksums_gives_only_data_errors(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["plain"], file["soft"] = VALUES[:2], h5py.SoftLink("/plain")
+        file.create_dataset("group/gzip", data=VALUES[:9], chunks=(4, 4), compression="gzip", shuffle=True)
+        file.create_dataset("chunked", data=VALUES[:4], chunks=(2, 6))
+    content = np.fromfile(tmp_path / "a.h5", "u1")
+    used = np.flatnonzero(np.convolve(content > 0, np.ones(5), "same"))
+    rng, refused = np.random.default_rng(0), 0
+    for number in range(int(os.environ.get("KBD_FUZZ_ROUNDS", "200"))):
+        damaged = content.copy()
+        damaged[rng.choice(used, 3)] = rng.choice([0, 1, 128, 255], 3)
+        damaged.tofile(path := tmp_path / f"{number % 100}.h5")
+        for key in ("soft", "group/gzip", "chunked"):
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    array = kbd.open_array(path, key)
+                if array._row_bytes < 10**6:
+                    array[:9]
+            except kbd.DataError as error:
+                assert path.name in str(error)
+                refused += 1
+    assert refused > 50
