@@ -1,5 +1,8 @@
 """A Loader as a tf.data.Dataset."""
 
+import functools
+import itertools
+import operator
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -18,18 +21,63 @@ else:
 __all__ = ["dataset"]
 
 
+# TensorFlow does not say when an iterator is dropped, so only the latest loops are kept.
+_LIVE_LOOPS = 16
+
+
+class _Loops:
+    """The loops under way. from_generator would keep them for us, at nearly twice the cost for each batch."""
+
+    def __init__(self, loader: "Loader", spec: Any) -> None:
+        self._loader, self._spec = loader, spec
+        self._loops: dict[int, Iterator[Any]] = {}
+        self._numbers = itertools.count()
+
+    def begin(self) -> tuple[np.int64, np.int64]:
+        """The number of a new loop, and its steps."""
+        number = next(self._numbers)
+        loop = self._loops[number] = iter(self._loader)
+        self._loops.pop(number - _LIVE_LOOPS, None)
+        return np.int64(number), np.int64(operator.length_hint(loop, len(self._loader)))
+
+    def next(self, number: int) -> list[np.ndarray]:
+        """The arrays of a loop's next batch, in the order of the spec."""
+        if (loop := self._loops.get(int(number))) is None:
+            raise RuntimeError(
+                f"{_LIVE_LOOPS} loops over this dataset began after this one. Start a new one."
+            )
+        arrays: list[np.ndarray] = []
+        map_leaves(lambda spec, leaf: spec and arrays.append(_checked(leaf, spec)), self._spec, next(loop))
+        return arrays
+
+
 def dataset(loader: "Loader") -> "tf.data.Dataset":
     """One epoch of `loader` for each iteration. The two share one position."""
     spec = _element_spec(loader)
+    loops = _Loops(loader, spec)
+    dtypes: list[tf.DType] = []
+    map_leaves(lambda part: part and dtypes.append(part.dtype), spec)
 
-    def batches() -> Iterator[Any]:
-        for batch in loader:
-            yield map_leaves(_checked, batch, spec, lists=tuple)
+    @tf.autograph.experimental.do_not_convert
+    def steps(_: Any) -> Any:
+        number, count = tf.numpy_function(loops.begin, [], [tf.int64, tf.int64])
+        return tf.data.Dataset.from_tensors(tf.reshape(number, [])).repeat(tf.reshape(count, []))
 
-    epoch = tf.data.Dataset.from_generator(batches, output_signature=spec)
-    nothing = tf.data.Dataset.from_generator(tuple, output_signature=spec)
+    @tf.autograph.experimental.do_not_convert
+    def batch(number: Any) -> Any:
+        tensors = iter(tf.nest.flatten(tf.numpy_function(loops.next, [number], dtypes)))
+
+        def shaped(part: Any) -> Any:
+            tensor = next(tensors)
+            tensor.set_shape(part.shape)
+            return tensor
+
+        return map_leaves(lambda part: part and shaped(part), spec)
+
+    once = tf.data.Dataset.range(1)
+    nothing = once.flat_map(tf.autograph.experimental.do_not_convert(lambda zero: once.take(zero)))
     # This declares the length. assert_cardinality would raise at the end of a resumed, shorter epoch.
-    epoch = epoch.concatenate(nothing.repeat()).take(len(loader))
+    epoch = once.flat_map(steps).concatenate(nothing.repeat()).take(len(loader)).map(batch)
     options = tf.data.Options()
     # The loader reads ahead by itself, and a second look-ahead would move its position past the loop.
     options.experimental_optimization.inject_prefetch = False
@@ -50,7 +98,7 @@ def _element_spec(loader: "Loader") -> Any:
 
     def spec(*leaves: Any) -> Any:
         if leaves[0] is None:
-            return tf.type_spec_from_value(None)
+            return None
         if isinstance(leaves[0], tf.RaggedTensor | tf.SparseTensor):
             raise TypeError("to_tf() takes dense arrays. Make ragged or sparse tensors in a later .map().")
         arrays = [np.asarray(leaf) for leaf in leaves]
@@ -65,6 +113,7 @@ def _element_spec(loader: "Loader") -> Any:
     return map_leaves(spec, *probes, lists=tuple)
 
 
+@functools.cache
 def _dtype(dtype: np.dtype) -> "tf.DType":
     if dtype.kind in "OSU":
         return tf.string
@@ -76,15 +125,15 @@ def _dtype(dtype: np.dtype) -> "tf.DType":
     return tf.as_dtype(dtype)
 
 
-def _checked(leaf: Any, spec: Any) -> Any:
-    if leaf is None:
-        return None
+def _checked(leaf: Any, spec: Any) -> np.ndarray:
     array = np.asarray(leaf)
-    # TensorFlow would cast to the spec's dtype without a word.
-    if not spec.shape.is_compatible_with(array.shape) or _dtype(array.dtype) != spec.dtype:
+    sizes = spec.shape.as_list()
+    fits = len(sizes) == array.ndim and all(a in (None, b) for a, b in zip(sizes, array.shape, strict=True))
+    if not fits or _dtype(array.dtype) != spec.dtype:
         raise ValueError(
             f"A batch holds an array of {array.shape} {array.dtype}, but the batches that to_tf() looked at "
             f"gave {spec.shape} {spec.dtype.name}. Return one shape and dtype from your functions, and leave "
             "what varies to a later .map()."
         )
-    return array
+    # TensorFlow encodes an array of text as ASCII, but Python strings as UTF-8.
+    return array.astype(object) if array.dtype.kind == "U" else array

@@ -32,6 +32,13 @@ def test_a_peek_costs_nothing_and_a_resumed_epoch_is_just_shorter(tmp_path):
         assert listed(dataset) + listed(dataset) == expected[1:]
 
 
+def test_later_stages_and_a_lone_x_keep_the_order_and_the_length():
+    with kbd.Loader(np.arange(40), batch_size=2) as loader, loader.with_options() as twin:
+        dataset = loader.to_tf().map(tf.negative).prefetch(3).repeat(2)
+        assert dataset.cardinality() == 40
+        assert [(-x).numpy().tolist() for x in dataset] == [x.tolist() for _ in range(2) for (x,) in twin]
+
+
 def test_dicts_text_weights_and_padded_axes(tmp_path):
     with h5py.File(tmp_path / "uneven.h5", "w") as file:
         tokens = file.create_dataset("tokens", (6,), h5py.vlen_dtype("int32"))
