@@ -149,6 +149,9 @@ def start(signal_name="SIGKILL", delay=None, **job):
 
 
 if __name__ == "__main__":
+    if keras.backend.backend() != "tensorflow":
+        # Or set_random_seed would spend seconds on importing it, in every fork.
+        sys.modules.setdefault("tensorflow", None)
     warnings.filterwarnings("ignore", "BatchNormalization sees")
     print(f"keras_bigdata {kbd.__version__}, Keras {keras.__version__}", flush=True)
     for line in sys.stdin:

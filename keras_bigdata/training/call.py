@@ -27,6 +27,8 @@ class Call:
         self.first = self.step = self.length = 0
         self.model: Any = None
         self.last_logs: dict[str, Any] = {}
+        # On TensorFlow: the distinct shapes of the batches so far, in the order in which they came.
+        self.shapes: list[list[list[int]]] = []
         # These run on fit's own thread once every callback has seen the step.
         self.after_step: list[Callable[[], None]] = []
         self.at_exit: list[Callable[[], None]] = []

@@ -31,6 +31,7 @@ class FitLink:
     """Makes a `Source` that is a `keras.utils.Sequence` follow its own order under Keras. List it first."""
 
     _workers: Any
+    __getitem__: Callable[..., Any]
 
     @property
     def workers(self) -> Any:
@@ -58,7 +59,7 @@ class FitLink:
     @property
     def _shapes_may_vary(self) -> bool:
         """Whether a later batch may differ from the first in more than its number of samples."""
-        ours = type(self).__getitem__.__module__.startswith("keras_bigdata.")  # type: ignore[attr-defined]
+        ours = self.__getitem__.__module__.startswith("keras_bigdata.")
         return getattr(self, "_varying_lengths", False) or not ours
 
 
@@ -108,7 +109,7 @@ def _take_over(source: Any, adapter: Any, iterator: Any, kind: str, names: dict[
     adapter._get_iterator = lambda: (standardize(batch) for batch in call.batches())
     # Sharding is the course's job: Keras would stride the batches without evening the counts.
     adapter._num_data_shards, adapter._data_shard_id = 1, 0
-    iterator.__class__ = _linked(type(iterator))
+    iterator.__class__ = _linked(iterator.__class__)
     iterator.call = call
     iterator.over_tf_data = False
     if keras.backend.backend() == "tensorflow":
@@ -143,7 +144,7 @@ def _linked(base: type) -> type:
 
         def _get_iterator(self) -> Any:
             if keras.backend.backend() == "tensorflow" and not self.over_tf_data:
-                return map(tf_feed.tensors, self.data_adapter._get_iterator())
+                return tf_feed.plain_batches(self.data_adapter._get_iterator(), self.call)
             return super()._get_iterator()
 
         @contextmanager
@@ -299,12 +300,23 @@ def move_last(callback: Any) -> None:
             callback = holder
 
 
+def _next_tensors() -> Any:
+    return tf_feed.tensors(next(next(_fits(sys._getframe()))["epoch_iterator"].data_adapter._get_iterator()))
+
+
 def build_for_fit(model: Any) -> None:
     """From `on_train_begin`: create the variables that TensorFlow would leave to the first step."""
     if keras.backend.backend() == "tensorflow":
-        adapter = next(_fits(sys._getframe()))["epoch_iterator"].data_adapter
         with model.distribute_strategy.scope():
-            model._symbolic_build(data_batch=tf_feed.tensors(next(adapter._get_iterator())))
+            model._symbolic_build(data_batch=_next_tensors())
+
+
+def retrace(call: Call, shapes: list[Any]) -> None:
+    """From `on_train_begin`: give TensorFlow the graphs of an earlier run that saw these shapes."""
+    if shapes and keras.backend.backend() == "tensorflow" and tf_feed.takes_plain_batches(call):
+        call.shapes = shapes
+        if not call.model.run_eagerly:
+            tf_feed.retrace(call, _next_tensors())
 
 
 def set_initial_epoch(model: Any, epoch: int | None) -> None:

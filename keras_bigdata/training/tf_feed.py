@@ -8,6 +8,9 @@ import keras
 
 from keras_bigdata.training.call import Call
 
+# By then every axis that varies has long been seen to.
+_MOST_SHAPES = 64
+
 
 def takes_plain_batches(call: Call) -> bool:
     """Whether tf.data can be left out. It fixes shapes, hides our errors and reads ahead a second time."""
@@ -50,6 +53,39 @@ def tensors(batch: Any) -> Any:
         return leaf if leaf is None or tf.is_tensor(leaf) else tf.convert_to_tensor(leaf)
 
     return keras.tree.map_structure(convert, batch)
+
+
+def plain_batches(batches: Iterator[Any], call: Call) -> Iterator[Any]:
+    import tensorflow as tf
+
+    for batch in map(tensors, batches):
+        leaves = [leaf for leaf in keras.tree.flatten(batch) if leaf is not None]
+        if len(call.shapes) < _MOST_SHAPES and all(isinstance(leaf, tf.Tensor) for leaf in leaves):
+            shapes = [leaf.shape.as_list() for leaf in leaves]
+            if shapes not in call.shapes:
+                call.shapes.append(shapes)
+        yield batch
+
+
+def retrace(call: Call, sample: Any) -> None:
+    """Trace the train step for each of `call.shapes` in turn, without running it.
+
+    TensorFlow makes a graph for the first shape and looser ones for later shapes, and they round
+    differently. A run that resumes at a short batch must get the graphs that it had before.
+    """
+    import tensorflow as tf
+
+    flat = keras.tree.flatten(sample)
+    dtypes = [leaf.dtype for leaf in flat if leaf is not None]
+
+    def step(*leaves: Any) -> None:
+        given = iter(leaves)
+        batch = keras.tree.pack_sequence_as(sample, [None if leaf is None else next(given) for leaf in flat])
+        call.model.train_function(iter([batch]))
+
+    for shapes in call.shapes:
+        if len(shapes) == len(dtypes):
+            tf.function(step, autograph=False).get_concrete_function(*map(tf.TensorSpec, shapes, dtypes))
 
 
 def signature(batches: Iterator[Any], source: Any) -> Any:

@@ -90,6 +90,8 @@ def test_the_stock_callbacks_keep_their_state_under_the_names_that_we_save(tmp_p
         assert set(names) <= set(vars(callback)), kind
 
 
+# pytest.warns passes Keras's own warnings on as if they were this module's.
+@pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
 @pytest.mark.parametrize("names", ["ADAPTER_NAMES", "ITERATOR_NAMES", "FIT_LOCALS"])
 def test_on_an_unknown_keras_a_sequence_warns_and_still_serves_every_row_once(monkeypatch, recording, names):
     monkeypatch.setattr(keras_link, names, ("renamed_in_a_later_version",))

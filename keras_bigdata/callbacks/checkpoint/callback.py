@@ -158,6 +158,7 @@ class Checkpoint(keras.callbacks.Callback):
         where = "its end" if call.first == call.length else f"batch {call.first + 1:,} of {call.length:,}"
         self._say(f"Resuming from {path}: epoch {epoch + 1} goes on at {where}.")
         keras_link.set_initial_epoch(self.model, epoch)
+        keras_link.retrace(call, saved["shapes"])
         if progress["step"]:
             self._restorer, self._random = restorer, saved["random"]
 

@@ -12,7 +12,7 @@ class Ranks:
     def __init__(self, model: Any, sequence: Any) -> None:
         process, count = process_and_count()
         self._engine = _engine(model) if count > 1 or keras.backend.backend() == "tensorflow" else None
-        self._strategy = getattr(model, "distribute_strategy", None)
+        self._strategy: Any = model.distribute_strategy if self._engine == "tensorflow" else None
         if self._engine == "tensorflow":
             self.writes = bool(self._strategy.extended.should_checkpoint)
         elif self._engine:

@@ -37,6 +37,7 @@ def of_place(model: Any, call: Call, ranks: Ranks, *, in_epoch: bool) -> dict[st
     """The part that is gone once validation has begun."""
     return {
         "data": call.state(),
+        "shapes": call.shapes,
         "random": randomness.capture(),
         "metrics": _values(model.metrics_variables, ranks.metric_value) if in_epoch else [],
         "logs": _on_host(dict(call.last_logs or {})) if in_epoch else {},

@@ -81,6 +81,26 @@ def test_a_run_cut_at_an_epochs_last_step_has_that_epoch_ended_once(tmp_path):
 
 
 @pytest.mark.keras
+@pytest.mark.skipif(
+    keras.backend.backend() != "tensorflow", reason="only its graphs depend on earlier batches"
+)
+def test_resuming_at_a_short_batch_rounds_as_the_whole_run_does(tmp_path):
+    rng = np.random.RandomState(0)
+    x, y = rng.normal(size=(47, 7, 3)).astype("float32"), rng.randint(0, 3, 47)
+
+    def script(directory, *callbacks):
+        keras.utils.set_random_seed(1)
+        layers = keras.layers
+        stack = [layers.Conv1D(5, 3), layers.BatchNormalization(), layers.GlobalAveragePooling1D()]
+        model = keras.Sequential([keras.Input((7, 3)), *stack, layers.Dense(3, "softmax")])
+        model.compile("adam", "sparse_categorical_crossentropy")
+        return run(directory, model, new_data(x, y, batch_size=14), callbacks=callbacks)
+
+    script(tmp_path, Watch((0, 2), stop))
+    assert_same(script(tmp_path), script(None))
+
+
+@pytest.mark.keras
 def test_the_global_generators_go_on_too(tmp_path):
     def script(directory, draws, *callbacks):
         def draw(*_, **__):
@@ -174,6 +194,21 @@ def test_it_works_inside_a_callback_list_of_the_users_own(tmp_path, whole):
     )
     model.fit(data, epochs=3, callbacks=own)
     assert_same(model, whole)
+
+
+@pytest.mark.parametrize("seed", [3, None])
+def test_an_image_flow_resumes_with_the_same_order_and_augmentation(tmp_path, seed):
+    def script(directory, *callbacks):
+        model = new_model(shape=(2, 2, 3), loss=lambda y, guess: keras.ops.mean(guess**2))
+        images = np.tile(X[:, None, None], (1, 2, 2, 1))
+        flow = kbd.image.ImageDataGenerator(channel_shift_range=0.5).flow(images, Y, batch_size=6, seed=seed)
+        return run(directory, model, flow, callbacks=callbacks, every=1)
+
+    with pytest.raises(Crash):
+        script(tmp_path, Watch((1, 2)))
+    resumed = script(tmp_path, watch := Watch())
+    assert watch.steps[0] == (1, 2)
+    assert_same(resumed, script(None))
 
 
 def test_a_time_interval_saves_when_it_has_passed(tmp_path, monkeypatch):
