@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from keras_bigdata.formats.piece import Piece
+from keras_bigdata.formats.piece import Extent, Piece
 from keras_bigdata.formats.promotion import holds, native
 from keras_bigdata.storage.errors import DataError
 from keras_bigdata.storage.files import File
@@ -28,7 +28,7 @@ class Stack(Piece):
     ) -> None:
         self.sample_shape = model.shape[1:]
         self.sample_dtype = native(model.dtype) if astype is None else astype
-        super().__init__(file and file.path, (len(names), *self.sample_shape), self.sample_dtype)
+        super().__init__(file.path if file else None, (len(names), *self.sample_shape), self.sample_dtype)
         self.names = names
         self.file = file
         self._open_sample = open_sample
@@ -36,7 +36,9 @@ class Stack(Piece):
         self._sample_bytes = super().row_bytes
         self._is_uneven = False
         self._remedy = 'For samples of uneven length, give the loader pad_to="longest", or a number.'
-        self._stamps = np.zeros(len(names) if file is None else 0, np.int64)
+        self._stored = model.dtype
+        #: Once a sample has been read, a file's stamp or a key's offset; otherwise 0.
+        self._notes = np.zeros(len(names), np.int64)
 
     @property
     def paths(self) -> Sequence[str]:
@@ -52,7 +54,7 @@ class Stack(Piece):
     def reordered(self, rows: list[int]) -> "Stack":
         other = copy.copy(self)
         other.names = [self.names[row] for row in rows]
-        other._stamps = self._stamps[rows] if self.file is None else self._stamps
+        other._notes = self._notes[rows]
         return other
 
     def uneven(self, dtype: np.dtype | None = None) -> Piece:
@@ -83,9 +85,8 @@ class Stack(Piece):
 
     def _read(self, rows: Iterable[int], out: np.ndarray, slots: Iterable[int]) -> None:
         for row, slot in zip(rows, slots, strict=True):
-            sample = self._open_sample(self.names[row])
+            sample = self._of_file(row) if self.file is None else self._of_key(self.file, row)
             self._check(sample, row)
-            self._watch(sample, row)
             if self._is_uneven:
                 values = np.empty(sample.shape, self.sample_dtype)
                 sample.read_into(0, 1, values)
@@ -93,16 +94,32 @@ class Stack(Piece):
             else:
                 sample.read_into(0, 1, out[slot : slot + 1])
 
-    def _watch(self, sample: Piece, row: int) -> None:
+    def _of_file(self, row: int) -> Piece:
         """Each read opens the file anew, so its size and time are remembered from the first."""
-        if self.file is None and sample.file is not None and sample.file.watch:
+        sample = self._open_sample(self.names[row])
+        if sample.file is not None and sample.file.watch:
             stamp = hash(sample.file.stamp()) or 1
-            if self._stamps[row] not in (0, stamp):
+            if self._notes[row] not in (0, stamp):
                 raise DataError(
                     f"{self.label(row)} changed after it was first read. Leave data files alone while they "
                     "are in use, and open the data again to read the new contents."
                 )
-            self._stamps[row] = stamp
+            self._notes[row] = stamp
+        return sample
+
+    def _of_key(self, file: File, row: int) -> Piece:
+        """Finding a key costs many times what reading it does, so plain bytes are found only once."""
+        shape = (1, *self.sample_shape)
+        if offset := int(self._notes[row]):
+            return Extent(file, shape, self._stored, offset)
+        sample = self._open_sample(self.names[row])
+        if type(sample) is Extent and (sample.file, sample.shape, sample.dtype) == (
+            file,
+            shape,
+            self._stored,
+        ):
+            self._notes[row] = sample.offset
+        return sample
 
     def _check(self, sample: Piece, row: int) -> None:
         shape, expected = sample.shape[1:], self.sample_shape

@@ -171,5 +171,5 @@ def test_lists_are_labels_unless_they_name_files(here):
     "source", [5, np.float32(1), np.array(1), b"a.npy", object(), np.ma.array([1], mask=True)]
 )
 def test_what_is_no_array_of_samples_is_refused(source):
-    with pytest.raises((TypeError, kbd.DataError), match="not an array of samples|filled"):
+    with pytest.raises((TypeError, kbd.DataError), match=r"not an array of samples|filled"):
         kbd.open_array(source)
