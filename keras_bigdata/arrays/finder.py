@@ -98,7 +98,7 @@ def _stem(name: str) -> str:
 
 def _loose(name: str) -> str:
     """A spreadsheet turns the name 007 into the number 7."""
-    folder, slash, last = name.casefold().rpartition("/")
+    folder, slash, last = name.casefold().replace("\xa0", " ").rpartition("/")
     return folder + slash + (last.lstrip("0") or "0" if last.isdigit() else last)
 
 

@@ -1,6 +1,5 @@
 """Which format a file is, from its content."""
 
-import os
 import re
 from collections.abc import Mapping
 
@@ -39,16 +38,12 @@ _OTHER_FORMATS = (
 _HEADER_SUFFIXES = (".h5", ".hdf5", ".hdf", ".nc", ".mat", ".npz")
 
 
-def describe(path: str | os.PathLike[str]) -> tuple[str, Mapping[str, Entry]]:
+def identify(file: File, *, raw: bool = False) -> tuple[str, Mapping[str, Entry]]:
     """A file's format ("npy", "npz", "hdf5", "pickle", "table" or "raw") and its arrays by key.
 
     A raw file has no entries. A file that is plainly not data, such as a web page, is a DataError.
+    With `raw`, only a valid header overrides raw: raw bytes can start like anything.
     """
-    return identify(File(os.path.expanduser(path)))
-
-
-def identify(file: File, *, raw: bool = False) -> tuple[str, Mapping[str, Entry]]:
-    """As `describe`. With `raw`, only a valid header overrides raw: raw bytes can start like anything."""
     head = _head(file)
     if head.startswith(npy.MAGIC) and (not raw or npy.is_valid(file)):
         return "npy", npy.entries(file)

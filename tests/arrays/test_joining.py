@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("here")
 
 
 def stack(names):
-    return kbd.open_array([save(name, [number]) for number, name in enumerate(names.split())], stack=True)
+    return kbd.open_array([save(name, [number]) for number, name in enumerate(names.split(" "))], stack=True)
 
 
 def table(text, path="labels.csv"):
@@ -36,6 +36,7 @@ def table(text, path="labels.csv"):
         ("d/s.left.npy d/s.right.npy", ["S.left", "S.right"]),
         ("cat/1.npy dog/1.npy", ["cat/1.npy", "dog/1"]),
         ("d/a.npy d/more/a.npy", ["a.npy", "more/a.npy"]),
+        ("d/a\xa0b.npy d/c.npy", ["a b", "c"]),
         ("p1/scan.npy p2/scan.npy", ["p1", "p2"]),
     ],
 )

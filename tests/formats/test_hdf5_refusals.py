@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import keras_bigdata as kbd
-from keras_bigdata.formats.detect import describe
+from keras_bigdata.formats.detect import identify
+from keras_bigdata.storage.files import File
 
 VALUES = np.arange(600, dtype="f4").reshape(100, 6)
 
@@ -43,7 +44,7 @@ def test_a_file_that_is_not_data_says_what_it_is(tmp_path, name, content, cause)
 
 
 def test_the_content_decides_the_format_and_only_a_header_overrides_raw(tmp_path):
-    assert describe(write(tmp_path / "a.npy"))[0] == "hdf5"
+    assert identify(File(write(tmp_path / "a.npy")))[0] == "hdf5"
     assert (kbd.open_array(tmp_path / "a.npy", dtype="f4", shape=(-1, 6))[:] == VALUES).all()
     for start in (b"\x80\x04\x95\x00", b"PK\x03\x04", b"\x1f\x8b\x08\x00", b"\x93NUMPY\0\0"):
         (tmp_path / "b.h5").write_bytes(start.ljust(64, b"\1"))

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import keras_bigdata as kbd
-from keras_bigdata.formats.detect import describe
+from keras_bigdata.formats.detect import identify
+from keras_bigdata.storage.files import File
 
 READABLE = [
     "blosc_bigendian.h5",
@@ -39,7 +40,7 @@ def assert_equal(found, expected):
 
 @pytest.mark.parametrize("name", READABLE)
 def test_every_dataset_equals_h5py(public_files, name):
-    kind, entries = describe(public_files / name)
+    kind, entries = identify(File(public_files / name))
     with h5py.File(public_files / name) as file:
         assert (kind, list(entries)) == ("hdf5", datasets(file))
         for key in entries:
