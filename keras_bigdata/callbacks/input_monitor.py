@@ -1,8 +1,11 @@
 """Is the accelerator waiting for data?"""
 
 import time
+import weakref
 from array import array
+from collections.abc import Callable, Iterator
 from dataclasses import astuple, replace
+from functools import partial
 from typing import Any
 
 import keras
@@ -13,6 +16,8 @@ from keras_bigdata.loading.course import Meter
 from keras_bigdata.training import keras_link
 
 _TOLERATED_WAIT = 0.2
+#: Below this much work for a step, the time goes to handing batches over, whatever stage it is counted in.
+_LEAST_WORK_S = 0.0005
 
 
 class InputMonitor(keras.callbacks.Callback):
@@ -49,6 +54,9 @@ class InputMonitor(keras.callbacks.Callback):
         self._advised: set[str] = set()
         if call is not None:
             call.after_step.append(self._step_sent)
+            # A strong reference would be a cycle, which keeps the sequence's workers alive after fit.
+            timed = partial(_timed, type(call).batches, weakref.proxy(call), self._meter)
+            call.batches = timed  # type: ignore[method-assign]
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._sent, self._finished, self._waited = array("d"), array("d"), array("d")
@@ -100,6 +108,8 @@ class InputMonitor(keras.callbacks.Callback):
     def _advise(self, work: Meter, share: float) -> None:
         costs = {"reading": work.read_s, "decoding": work.decode_s, "the transform": work.transform_s}
         cause = max(costs, key=costs.__getitem__)
+        if sum(costs.values()) < _LEAST_WORK_S * len(self._sent):
+            cause = "very short steps"
         if cause not in self._advised:
             self._advised.add(cause)
             # Keras's progress bar has not ended its line yet.
@@ -111,10 +121,23 @@ class InputMonitor(keras.callbacks.Callback):
             )
 
 
+def _timed(batches: Callable[[Any], Iterator[Any]], call: Any, meter: Meter) -> Iterator[Any]:
+    """The batches. Time in a subclass's `__getitem__`, which the loader cannot see, joins the meter."""
+    began, waited = time.perf_counter(), meter.wait_s
+    for batch in batches(call):
+        unseen = max(time.perf_counter() - began - (meter.wait_s - waited), 0)
+        meter.wait_s += unseen
+        meter.transform_s += unseen
+        yield batch
+        began, waited = time.perf_counter(), meter.wait_s
+
+
 def _remedy(cause: str, sequence: Any) -> str:
     workers, cores = sequence.workers or 1, psutil.cpu_count() or 1
     more = f"workers={max(2 * workers, min(cores, 8))}"
     arrays = hasattr(sequence, "with_options")
+    if cause == "very short steps":
+        return "Raise batch_size=, so that the fixed cost of a batch is spread over more samples."
     if cause == "the transform":
         if workers == 1:
             return f"Set {more} to run it in parallel, and use_multiprocessing=True if it is pure Python."

@@ -15,11 +15,13 @@ def progress(title: str, total: int, *, done: int = 0, show: bool = True) -> Ite
         yield lambda rows: None
         return
     from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
     # In a notebook, rich can draw only through ipywidgets, and warns without it.
     console = Console(stderr=True, force_jupyter=None if find_spec("ipywidgets") else False)
-    columns = (title, BarColumn(), MofNCompleteColumn(), "{task.percentage:3.0f}%")
+    # A title may be a key or a path, whose braces and brackets are no markup.
+    name = TextColumn("{task.description}", markup=False)
+    columns = (name, BarColumn(), MofNCompleteColumn(), "{task.percentage:3.0f}%")
     bar = Progress(
         *columns,
         TimeRemainingColumn(elapsed_when_finished=True),

@@ -2,6 +2,8 @@
 
 import csv
 import os
+import re
+import unicodedata
 import warnings
 from collections.abc import Iterator
 from itertools import pairwise
@@ -78,11 +80,7 @@ def _owners(parts: dict[str, Any]) -> tuple[DiskArray, np.ndarray]:
 def read_split(path: str | os.PathLike[str], lead: DiskArray, rows: Rows) -> tuple[list[str], np.ndarray]:
     """The names of the table's parts, and the part of each of `rows`."""
     table = read_table(path)
-    labels = [label.lower() for label in table.text("split")]
-    if "" in labels:
-        raise DataError(
-            f"{table.where(labels.index(''))} has no split. Name one, or {_NONE!r} to leave it out."
-        )
+    labels = _labels(table)
     names = [name for name in dict.fromkeys(labels) if name != _NONE]
     numbers = {name: number for number, name in enumerate(names)} | {_NONE: LEFT_OUT}
     owners = np.full(len(lead), _UNLISTED, smallest_type(len(names) + 1))
@@ -103,6 +101,25 @@ def read_split(path: str | os.PathLike[str], lead: DiskArray, rows: Rows) -> tup
             stacklevel=3,
         )
     return names, np.maximum(parts, LEFT_OUT)
+
+
+def _labels(table: Any) -> list[str]:
+    """The `split` column in lower case. A stray mark must not make a part of its own."""
+    labels = [unicodedata.normalize("NFKC", label).lower() for label in table.text("split")]
+    spellings: dict[str, str] = {}
+    for label in dict.fromkeys(labels):
+        if not label:
+            raise DataError(
+                f"{table.where(labels.index(''))} has no split. Name one, or {_NONE!r} to leave it out."
+            )
+        if (other := spellings.setdefault(re.sub(r"^\W+|\W+$", "", label), label)) != label:
+            raise DataError(
+                f"{table.where(labels.index(label))} has the split {label!r}, and "
+                f"{table.where(labels.index(other))} has {other!r}. Spell each name in one way."
+            )
+    if not set(labels) - {_NONE}:
+        raise DataError(f"{table.path} names no part. Give a line for each file, such as 'a.npy,train'.")
+    return labels
 
 
 def _spans(table: Any, lead: DiskArray) -> Iterator[tuple[int, int]]:

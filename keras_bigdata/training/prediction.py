@@ -37,6 +37,13 @@ def predict_to(model: Any, data: Any, path: str | os.PathLike[str], *, verbose: 
     target = Path(path).expanduser()
     if target.suffix.lower() not in (".npy", *HDF5_SUFFIXES) or target.is_dir():
         raise ValueError(f"{target} names no format. Give a file that ends in .npy, .h5 or .hdf5.")
+    if not hasattr(data, "_course") and (
+        isinstance(data, keras.utils.PyDataset | Iterator) or hasattr(data, "element_spec")
+    ):
+        raise TypeError(
+            f"predict_to cannot tell the rows of a {type(data).__name__}, or their order. Give it a Loader, "
+            "one of this package's sequences or image flows, or an array."
+        )
     source = data if hasattr(data, "_course") else Loader(data)
     inputs = []
     if isinstance(source, Loader):

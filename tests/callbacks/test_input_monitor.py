@@ -9,7 +9,7 @@ import pytest
 
 import keras_bigdata as kbd
 from keras_bigdata.callbacks import input_monitor
-from keras_bigdata.loading.course import Meter
+from keras_bigdata.training.call import Call
 
 
 def make_model(shape=(4,)):
@@ -41,6 +41,17 @@ def test_a_later_logger_gets_the_figures_and_a_slow_transform_is_named_once(tmp_
     assert capsys.readouterr().out.count("because of the transform. Set workers=") == 1
 
 
+def test_time_in_a_subclass_counts_as_the_transform(capsys):
+    class Slow(kbd.ArraySequence):
+        def __getitem__(self, index):
+            return slowly(*super().__getitem__(index))
+
+    train = Slow(np.zeros((32, 4), np.float32), np.zeros(32), batch_size=8)
+    logs = make_model().fit(train, epochs=2, callbacks=[kbd.callbacks.InputMonitor(train)], verbose=0).history
+    assert logs["input_wait"][1] >= logs["samples_per_s"][1] / 8 * 0.02
+    assert "because of the transform" in capsys.readouterr().out
+
+
 def test_it_watches_an_image_flow():
     images = np.zeros((16, 4, 4, 3), np.float32)
     flow = kbd.image.ImageDataGenerator().flow(images, np.zeros(16), batch_size=8)
@@ -61,8 +72,7 @@ def epoch(monkeypatch):
     """Plays an epoch on a made-up clock. A step is (seconds waited, time sent, time finished)."""
 
     def play(steps, work=None, **options):
-        clock, call = SimpleNamespace(now=0.0), SimpleNamespace(after_step=[])
-        call.source, call.course = kbd.Loader(np.zeros(4), **options), SimpleNamespace(meter=Meter())
+        clock, call = SimpleNamespace(now=0.0), Call(kbd.Loader(np.zeros(4), **options), "fit")
         monkeypatch.setattr(input_monitor, "time", SimpleNamespace(perf_counter=lambda: clock.now))
         monkeypatch.setattr(input_monitor.keras_link, "running_call", lambda: call)
         monitor, meter, logs = input_monitor.InputMonitor(call.source), call.course.meter, {}
@@ -103,6 +113,7 @@ def test_waiting_while_the_device_still_works_does_not_count(epoch, capsys):
     [
         ({"read_s": 2, "decode_s": 1}, {}, "reading. Raise memory="),
         ({"read_s": 1, "decode_s": 2}, {}, "decoding. Raise memory="),
+        ({"decode_s": 1e-4}, {}, "very short steps. Raise batch_size="),
         ({"transform_s": 2}, {"workers": 4}, "the transform. Set use_multiprocessing=True"),
         ({"transform_s": 2}, {"workers": 4, "use_multiprocessing": True}, "the transform. Set workers=8"),
     ],

@@ -39,16 +39,22 @@ class Leak(keras.callbacks.Callback):
 
 @pytest.mark.keras
 def test_a_leak_is_stopped_below_the_limit_and_the_run_goes_on_from_the_checkpoint(tmp_path):
-    whole, model, train, leak = make_model(), make_model(), make_data(), Leak()
-    whole.fit(make_data(), callbacks=[kbd.callbacks.MemoryGuard()], verbose=0)
+    whole, train = make_model(), make_data()
+    # This run also pays for whatever a first fit and a first checkpoint import.
+    whole.fit(
+        train,
+        callbacks=[kbd.callbacks.MemoryGuard(), kbd.callbacks.Checkpoint(tmp_path / "whole", train)],
+        verbose=0,
+    )
+    model, train, leak, run = make_model(), make_data(), Leak(), tmp_path / "run"
     limit = used() / 0.95 + 150 * MB
-    callbacks = [kbd.callbacks.Checkpoint(tmp_path, train), leak, kbd.callbacks.MemoryGuard(limit)]
+    callbacks = [kbd.callbacks.Checkpoint(run, train), leak, kbd.callbacks.MemoryGuard(limit)]
     with pytest.raises(MemoryError, match="checkpoint is saved"):
         model.fit(train, callbacks=callbacks, verbose=0)
     assert used() < limit and len(leak.kept) > 4
     leak.kept.clear()
     model, train = make_model(), make_data()
-    model.fit(train, callbacks=[kbd.callbacks.Checkpoint(tmp_path, train)], verbose=0)
+    model.fit(train, callbacks=[kbd.callbacks.Checkpoint(run, train)], verbose=0)
     np.testing.assert_array_equal(model.get_weights()[0], whole.get_weights()[0])
 
 

@@ -86,6 +86,8 @@ def test_rows_that_the_table_forgets_are_reported(loader, tmp_path):
         ("file,row,split\nval/a.npy,2,val\n", "row 2 of val/a.npy, which has 2 rows"),
         ("file,row,split\nval/a.npy,-1,val\n", "row -1"),
         ("file,row,split\nval/a.npy,,val\nval/a.npy,1,train\n", "line 3 puts .*row 1 in 'train'.* in 'val'"),
+        ("file,split\nval/a.npy,val\ntrain/a.npy,val.\n", "line 3 has the split 'val.'.*line 2"),
+        ("file,split\n", "names no part"),
         ("file,set\nval/a.npy,val\n", "split"),
         ("row,split\n0,val\n", "file"),
     ],

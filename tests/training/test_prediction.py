@@ -170,6 +170,8 @@ def test_what_it_refuses(model, tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             kbd.predict_to(model, data, tmp_path / name)
+    with pytest.raises(TypeError, match="Give it a Loader"):
+        kbd.predict_to(model, iter([X]), tmp_path / "out.npy")
     assert [path.name for path in tmp_path.glob("[!.]*")] == ["x.npy"]
     np.testing.assert_array_equal(np.load(tmp_path / "x.npy"), X)
 
