@@ -43,7 +43,7 @@ def measure(path, shape, dtype, batch_size, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--gigabytes", type=float, default=4, help="the size of the file")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         path, block = Path(folder) / "x.dat", np.random.default_rng(0).bytes(10**7)

@@ -6,6 +6,7 @@ import random
 import signal
 import subprocess
 import sys
+import time
 import traceback
 from pathlib import Path
 
@@ -125,6 +126,27 @@ def test_an_early_stop_leaves_nothing_behind(path, kind, ending):
         del batches, loader
         gc.collect()
     assert leaks.eventually(lambda: not leaks.gained(before), 10), leaks.gained(before)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_goes_on_after_an_interrupt_in_its_function(path, tmp_path, workers):
+    main = os.getpid()
+
+    def interrupt_once(x, y):
+        if not (tmp_path / "sent").exists():
+            (tmp_path / "sent").touch()
+            os.kill(main, signal.SIGUSR1)
+            time.sleep(600)
+        return x, y
+
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with loader_of(path, transform=interrupt_once, workers=workers, use_multiprocessing=True) as loader:
+            with pytest.raises(KeyboardInterrupt):
+                loader[0]
+            assert sorted(np.concatenate([y for _, y in loader])) == list(range(ROWS))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
 
 
 SCRIPT = """

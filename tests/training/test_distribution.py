@@ -8,10 +8,12 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import keras_bigdata as kbd
 from tests.training.engines.problem import BATCH_PER_RANK, descend, errors, problem
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names the loopback device")
@@ -77,9 +79,11 @@ def assert_fit_and_scores(results):
 
 
 def test_torch_ddp_in_a_plain_loop_and_in_fit(tmp_path):
-    for rank in launch(tmp_path, "torch_ddp", "torch"):
+    for rank in launch(tmp_path, "torch_ddp", "torch", tmp_path / "run"):
         assert_as_one_process(rank["loop"])
         assert_fit_and_scores(rank)
+        assert_as_one_process(rank["resumed"])
+        np.testing.assert_allclose(rank["resumed_loss"], rank["loss"], rtol=1e-5)
 
 
 def test_keras_distribution_shards_once_and_resumes_an_open_accumulation_window(tmp_path):
@@ -105,3 +109,45 @@ def test_keras_3_cannot_fit_under_multi_worker_mirrored_strategy_even_without_us
     assert "PerReplica" in "".join(
         launch(tmp_path, "keras3_multi_worker", "tensorflow", codes=(1, -signal.SIGABRT))
     )
+
+
+def test_with_no_engine_a_shard_is_measured_without_its_repeats():
+    from tests.training.engines.keras_runs import linear, sequence
+
+    model, y = linear(), problem(13)[1][:, 0]
+    # Twelve rows make one step of three ranks. The last row is rank 0's, and the others would repeat.
+    for rank, rows in enumerate([[0, 1, 2, 3, 12], [4, 5, 6, 7], [8, 9, 10, 11]]):
+        scores = model.evaluate(sequence(13).shard(rank, 3), verbose=0)
+        np.testing.assert_allclose(scores, [np.mean(y[rows] ** 2), np.mean(abs(y[rows]))], rtol=1e-5)
+
+
+@pytest.fixture
+def second_of_two(monkeypatch):
+    import keras
+
+    distribution = SimpleNamespace(
+        num_processes=2, data_shard_id=1, num_data_shards=2, auto_shard_dataset=True
+    )
+    monkeypatch.setattr(keras.distribution, "distribution", lambda: distribution)
+    return distribution
+
+
+def test_a_second_fit_shards_no_further_and_predict_still_gets_every_row(second_of_two):
+    from keras_bigdata.training.distribution import course_for
+
+    whole = kbd.Loader(np.arange(16), batch_size=4, shuffle=False)
+    second_of_two.auto_shard_dataset = False
+    assert len(course_for(whole, "fit", None)) == 4
+    second_of_two.auto_shard_dataset = True
+    for _ in range(2):
+        assert course_for(whole, "fit", None).batch(1)[0].tolist() == [12, 13, 14, 15]
+    assert len(course_for(whole, "predict", None)) == 4
+
+
+def test_what_cannot_be_sharded_as_the_distribution_asks_is_refused(second_of_two):
+    from keras_bigdata.training.distribution import course_for
+
+    with pytest.raises(ValueError, match=r"is rank 0 of 3, but .* rank 1 of 2"):
+        course_for(kbd.Loader(np.arange(16)).shard(0, 3), "fit", None)
+    with pytest.raises(ValueError, match="auto_shard_dataset=False"):
+        course_for(kbd.image.ImageDataGenerator().flow(np.zeros((4, 2, 2, 3))), "fit", None)

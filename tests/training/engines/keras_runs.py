@@ -23,4 +23,4 @@ def fit_and_measure(prepare):
     scores = {"21": [history["val_loss"][-1], history["val_mae"][-1]]}
     for rows in (1, 8, 9):
         scores[str(rows)] = model.evaluate(prepare(sequence(rows)), verbose=0)
-    return model, training, {"weights": flat(model.get_weights()), "scores": scores}
+    return model, training, {"weights": flat(model.get_weights()), "scores": scores, "loss": history["loss"]}

@@ -1,10 +1,14 @@
-"""One rank of torch DDP on gloo: a plain loop, then Keras's fit."""
+"""One rank of torch DDP on gloo: a plain loop, then Keras's fit, whole and resumed."""
 
+import sys
+from contextlib import suppress
+
+import keras
 import torch
 import torch.distributed as dist
 
 import keras_bigdata as kbd
-from tests.training.engines.keras_runs import fit_and_measure
+from tests.training.engines.keras_runs import fit_and_measure, linear, sequence
 from tests.training.engines.problem import BATCH_PER_RANK, EPOCHS, RATE, flat, problem, report
 
 dist.init_process_group("gloo")
@@ -21,6 +25,21 @@ for _ in range(EPOCHS):
         optimizer.step()
 
 *_, results = fit_and_measure(lambda sequence: sequence.shard())
+
+
+def crash(batch, logs):
+    if batch == 4:
+        raise InterruptedError
+
+
+for crashes in ([keras.callbacks.LambdaCallback(on_train_batch_begin=crash)], []):
+    resumed, shard = linear(), sequence().shard()
+    with suppress(InterruptedError):
+        callbacks = [*crashes, kbd.callbacks.Checkpoint(sys.argv[1], shard, every=3)]
+        history = resumed.fit(shard, epochs=EPOCHS, callbacks=callbacks, verbose=0).history
+    dist.barrier()
+
+results.update(resumed=flat(resumed.get_weights()), resumed_loss=history["loss"])
 report(loop=flat(parameter.detach().numpy() for parameter in layer.parameters()), **results)
 dist.barrier()
 dist.destroy_process_group()
