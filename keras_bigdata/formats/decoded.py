@@ -18,7 +18,7 @@ from keras_bigdata.storage import forks
 from keras_bigdata.storage.errors import DataError
 from keras_bigdata.storage.files import File
 
-#: Over all files of the process. A zlib state takes about 40 kB.
+#: Over all files of the process. A zlib state takes about 40 kB. order/blocks.py counts on this many.
 MAX_CHECKPOINTS = 1500
 _SPACING = 1 << 20
 

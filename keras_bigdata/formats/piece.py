@@ -17,6 +17,8 @@ class Piece:
 
     #: How many rows must be decoded to get one. Blocks start at multiples of this; 1 means cheap rows.
     block_rows = 1
+    #: Whether a block is reached from a saved decoder state, of which only so many are kept.
+    checkpointed = False
     #: False where a copy in RAM would gain nothing, or could go stale.
     cacheable = True
     #: Read through this, if at all. The reader checks it for changes and closes it.

@@ -104,6 +104,7 @@ class Strided(Piece):
         self.block_rows = max(1, min(len(self), self._block_rows()))
         if isinstance(self.source, Decoded) and self.runs == 1 and self.run_bytes:
             self.source = self.source.aligned(self.offset, self.block_rows * self.run_bytes)
+            self.checkpointed = True
 
     def _block_rows(self) -> int:
         row = self.runs * self.run_bytes

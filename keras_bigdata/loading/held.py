@@ -65,7 +65,10 @@ class Held:
         tally().idle_s += time.perf_counter() - began
 
     def load(self, lots: Iterable[int]) -> None:
-        """Load those of `lots` that no other thread has taken on."""
+        """Load those of `lots` that no other thread has taken on.
+
+        A failure ends this: on a dead drive, each lot would wait out its own retries.
+        """
         for lot in lots:
             claimed, outcome = False, _EMPTY
             try:
@@ -77,12 +80,18 @@ class Held:
                     outcome = _LOADED
             except DataError:
                 outcome = _BROKEN
+                return
             finally:
                 if claimed:
                     with self._changed:
                         self._states[lot] = outcome
                         self._missing -= outcome == _LOADED
                         self._changed.notify_all()
+
+    def try_again(self) -> None:
+        """Give the lots that could not be loaded another chance."""
+        with self._changed:
+            self._states[self._states == _BROKEN] = _EMPTY
 
     def _read(self, ranges: slice) -> None:
         starts, stops = self._starts[ranges], self._stops[ranges]

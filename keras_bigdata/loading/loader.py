@@ -137,7 +137,8 @@ class Loader(Views):
         return self._current().batch(operator.index(index), ahead=followed(self) is not None)
 
     def __iter__(self) -> Iterator[Any]:
-        return Loop(self, self._course(), subclassed=type(self).__getitem__ is not Loader.__getitem__)
+        own = type(self).__getitem__ is Loader.__getitem__ and type(self).__len__ is Loader.__len__
+        return Loop(self, self._course(), subclassed=not own)
 
     def indices(self, index: int) -> np.ndarray:
         """The rows of batch `index` of the current epoch.

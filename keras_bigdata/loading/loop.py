@@ -15,7 +15,10 @@ class Loop:
         self._index = self._count = 0
         course.begin()
         self._progress = course.run.progress
-        self._index, self._count = course.first, len(course)
+        with following(source, course):
+            self._index, self._count = course.first, len(source)
+        # A subclass may give its epochs another length than ours.
+        self._own_count = len(course)
 
     def __iter__(self) -> Self:
         return self
@@ -44,7 +47,10 @@ class Loop:
             raise RuntimeError(
                 "A transform raised StopIteration, which would cut the epoch short."
             ) from error
-        self._index = progress.batch = index + 1
+        self._index = index + 1
+        progress.batch = (
+            self._own_count if self._index == self._count else min(index + 1, self._own_count - 1)
+        )
         return batch
 
     def __del__(self) -> None:

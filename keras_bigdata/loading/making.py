@@ -1,7 +1,8 @@
 """From rows to finished batches: reading, labels, padding, and the user's functions."""
 
+import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -30,6 +31,13 @@ from keras_bigdata.storage.tally import tally
 _MOST_READERS = 8
 
 
+def weight(value: Any) -> int:
+    """The bytes of one leaf of a batch, the objects in it included."""
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return value.nbytes + sum(getattr(item, "nbytes", 0) or sys.getsizeof(item) for item in value.flat)
+    return getattr(value, "nbytes", 0)
+
+
 class Maker:
     """Makes the batches of one order. It has no position, so any thread may use it."""
 
@@ -40,6 +48,10 @@ class Maker:
         self.schedule = order.schedule
         self._labels = labels
         self._flat = all(isinstance(part, str) for part in store.nest)
+        self._sizes_vary = any(array.dtype == object for array in store.arrays.values())
+        #: The size of a batch as read, and of the latest from the user's functions, as far as they are known.
+        self.batch_bytes = max(self.schedule.batch_size * store.row_bytes, 1)
+        self.finished_bytes: int | None = None
         workers = options.workers
         self.readers = Threads(0 if workers == 0 else max(min(cores(), _MOST_READERS), workers or 2))
         self.callers = Threads(1 if workers is None else workers)
@@ -83,19 +95,26 @@ class Maker:
             self.meter.decode_s += max(busy_s - read_s, 0)
 
     def read(
-        self, rows: np.ndarray, parts: Sequence[tuple[int, Holdings]] = (), processes: Processes | None = None
+        self, rows: np.ndarray, parts: list[tuple[int, Holdings]], processes: Processes | None = None
     ) -> list[Batch]:
-        """`rows` as batches, before the user's functions. `parts` gives each window and its number of rows."""
+        """`rows` as batches, before the user's functions.
+
+        `parts` gives each window and its number of rows. It is emptied, to free each before the next is loaded.
+        """
         store, size, values = self.store, self.schedule.batch_size, {}
         empty = store.batches.empty if processes is None else processes.empty
         with self.metered():
             resident = store.resident()
-            for name, array in store.arrays.items():
-                out, done = empty((len(rows), *array.shape[1:]), array.dtype), 0
-                for count, held in parts or [(len(rows), resident)]:
+            outs = {name: empty((len(rows), *a.shape[1:]), a.dtype) for name, a in store.arrays.items()}
+            parts, done = parts or [(len(rows), resident)], 0
+            while parts:
+                count, held = parts.pop(0)
+                for name, array in store.arrays.items():
                     source = resident.get(name) or held.get(name) or array._reader
-                    source.take(rows[done : done + count], out[done : done + count], store.cache)
-                    done += count
+                    source.take(rows[done : done + count], outs[name][done : done + count], store.cache)
+                done += count
+            for name, array in store.arrays.items():
+                out = outs[name]
                 if self._labels is not None and name in store.y_names:
                     out = self._labels.encode(out)
                 values[name] = [out[start : start + size] for start in range(0, len(rows), size)]
@@ -103,6 +122,8 @@ class Maker:
                     values[name] = [
                         self._pad(array, part, rows[i * size :]) for i, part in enumerate(values[name])
                     ]
+        if self._sizes_vary:
+            self.batch_bytes = max(self.batch_bytes, sum(weight(batches[0]) for batches in values.values()))
         if self._flat:
             return list(zip(*values.values(), strict=True))
         batches = (dict(zip(values, arrays, strict=True)) for arrays in zip(*values.values(), strict=True))
@@ -111,19 +132,26 @@ class Maker:
     def _pad(self, array: DiskArray, samples: np.ndarray, rows: np.ndarray) -> np.ndarray:
         return pad(samples, self.options.pad_to, self.options.pad_value, lambda i: where(array, rows[i]))
 
-    def read_one(self, pass_number: int, offset: int, *, has_failed: bool = False) -> Batch:
+    def read_one(
+        self,
+        pass_number: int,
+        offset: int,
+        parts: list[tuple[int, Holdings]] | None = None,
+        *,
+        has_failed: bool = False,
+    ) -> Batch:
         """One batch on the calling thread. An error names the row that cannot be read."""
         rows = self.rows(pass_number, offset)
         try:
             with without_pauses() if has_failed else nullcontext():
-                return self.read(rows)[0]
+                return self.read(rows, parts or [])[0]
         except DataError as error:
             failure = error
         with without_pauses():
             for array in self.store.arrays.values():
                 for row in rows.tolist():
                     try:
-                        array[row]
+                        self.store.take(array, np.array([row]))
                     except DataError as error:
                         raise DataError(f"{where(array, row)} cannot be served. {error}") from error
         raise failure

@@ -8,15 +8,16 @@ import numpy as np
 
 from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.loading.options import Options
-from keras_bigdata.loading.store import Store, grains
+from keras_bigdata.loading.store import Store
 from keras_bigdata.order.balance import Balance
-from keras_bigdata.order.blocks import block_edges, target_rows
+from keras_bigdata.order.blocks import FEWEST_WHEN_GROWN, block_edges, target_rows
 from keras_bigdata.order.orders import BalancedShuffle, FullShuffle, Order, WindowShuffle
 from keras_bigdata.order.schedule import Schedule
 from keras_bigdata.order.tables import Rows
 from keras_bigdata.storage.sizes import format_bytes
 
 _FEWEST_TO_MIX = 8
+_FAR_APART = 8
 
 
 class Shuffle(NamedTuple):
@@ -70,21 +71,32 @@ def _costly(store: Store, window: int) -> list[DiskArray]:
     """The arrays in blocks, heaviest first. A light one beside a heavier is simply held in memory."""
     arrays = sorted(store.arrays.values(), key=lambda array: -array._cached_row_bytes)
     heavy = [a for a in arrays if a is arrays[0] or store.rows * a._cached_row_bytes > window // 4]
-    return [array for array in heavy if array._block_bytes]
+    # A deflated row that is a block by itself is cheap only while each has a checkpoint.
+    thinned = store.checkpoint_step > 1
+    return [a for a in heavy if a._block_bytes or (thinned and store.grains(a, window).max() > 1)]
 
 
 def window_edges(store: Store, window: int) -> np.ndarray:
     """Blocks that, where the chunks allow, cut through no chunk of any costly array."""
     lead, *others = _costly(store, window) or [store.lead]
-    sizes = grains(lead)
+    sizes = store.grains(lead, window)
+    fewest = _FEWEST_TO_MIX if store.checkpoint_step == 1 else FEWEST_WHEN_GROWN
     for other in others:
         if np.array_equal(other._starts, lead._starts):
-            longer = np.maximum(sizes, grains(other))
-            common = np.lcm(sizes, grains(other))
+            grains = store.grains(other, window)
+            longer, common = np.maximum(sizes, grains), np.lcm(sizes, grains)
             joint = np.where(common <= 8 * longer, common, longer)
-            roomy = joint * store.cached_row_bytes * _FEWEST_TO_MIX <= window
+            roomy = joint * store.cached_row_bytes * fewest <= window
             sizes = np.where(roomy, joint, sizes)
     return block_edges(lead._starts, sizes, target_rows(store.rows, store.cached_row_bytes, window))
+
+
+def _checkpoint_rows(store: Store) -> int:
+    """The rows from one kept checkpoint of the heaviest array to the next; 0 if it has none."""
+    pieces = max(store.arrays.values(), key=lambda array: array._cached_row_bytes)._pieces
+    return max(
+        (min(p.block_rows * store.checkpoint_step, len(p)) for p in pieces if p.checkpointed), default=0
+    )
 
 
 def warn_of_weakness(store: Store, order: Order, shuffle: Shuffle) -> None:
@@ -105,6 +117,13 @@ def warn_of_weakness(store: Store, order: Order, shuffle: Shuffle) -> None:
             f"{order.blocks:,} blocks of {where}, so batches will be poorly mixed. Raise memory to "
             f'"{math.ceil(needed / 1e6)}MB", pass shuffle="global" (slower), or rewrite the data with '
             "`keras-bigdata repack`."
+        )
+    elif shuffle.kind == "window" and (apart := _checkpoint_rows(store)) >= _FAR_APART * order.largest:
+        needed = 4 * apart * store.cached_row_bytes * FEWEST_WHEN_GROWN
+        problem = (
+            f"The deflated data of {where} is too large for memory={memory}: each block that the shuffle "
+            f"reads costs about {apart // order.largest // 2} times its size to inflate. Raise memory to "
+            f'"{math.ceil(needed / 1e6)}MB", or rewrite the data with `keras-bigdata repack`.'
         )
     elif store.block_rows and (size := order.most_rows * store.cached_row_bytes) > store.memory * 3 // 4:
         if order.width == 1 and order.largest <= store.block_rows:

@@ -19,6 +19,7 @@ from keras_bigdata.loading.planning import Shuffle, choose_shuffle, make_order, 
 from keras_bigdata.loading.position import Progress
 from keras_bigdata.loading.store import Store
 from keras_bigdata.loading.stream import Stream
+from keras_bigdata.loading.window_feed import idle_parts
 from keras_bigdata.order.balance import Balance
 from keras_bigdata.order.orders import Order, WindowShuffle
 from keras_bigdata.order.schedule import Point
@@ -39,7 +40,8 @@ class Run:
         self.order = make_order(store, rows, balance, options, self.shuffle)
         warn_of_weakness(store, self.order, self.shuffle)
         self.progress = Progress(self.order.schedule, options.steps_per_epoch)
-        self._lock = Lock()
+        # Two locks, since the user's functions may ask for `indices` while a loop waits for them.
+        self._lock, self._serving = Lock(), Lock()
         self._maker: Maker | None = None
         self._stream: Stream | None = None
 
@@ -51,7 +53,8 @@ class Run:
         with self._lock:
             if self._maker is None:
                 self._maker = Maker(self.store, self.order, self.options, self.labels, self.meter)
-                self._finalizer = weakref.finalize(self, self._maker.close, wait=False)
+                # Weakly: a transform may refer to the loader, which a finalizer would then keep for good.
+                self._finalizer = weakref.finalize(self, _stop, weakref.ref(self._maker))
             return self._maker
 
     def batch(self, point: Point, remaining: int) -> Batch:
@@ -60,23 +63,24 @@ class Run:
         number, offset, _ = point
         if not remaining:
             maker = self.maker
-            return maker.finish(number, offset, maker.read_one(number, offset), maker.processes())
-        with self._lock:
+            batch = maker.read_one(number, offset, idle_parts(maker, number, offset))
+            return maker.finish(number, offset, batch, maker.processes())
+        with self._serving:
             # Taken out while in use: after an error or an interrupt, its queues are not to be trusted.
             stream, self._stream = self._stream, None
-            if stream is None or (stream.offset, stream.pass_number, stream.process) != (
-                offset,
-                number,
-                os.getpid(),
-            ):
+            due = offset, number, os.getpid(), self._maker
+            if stream is None or (stream.offset, stream.pass_number, stream.process, stream.maker) != due:
                 if stream is not None:
                     stream.close()
                 stream = Stream(self.maker, number, offset)
             try:
                 batch = stream.next(remaining)
-            except BaseException:
+            except BaseException as error:
                 stream.close()
-                raise
+                if stream.maker is self._maker or not isinstance(error, Exception):
+                    raise
+                # Another thread closed the loader under this batch. As after any close, it opens again.
+                return self.batch(point, remaining)
             if stream.offset < stream.end:
                 self._stream = stream
         self.meter.samples += self.order.schedule.size_at(offset)
@@ -91,10 +95,12 @@ class Run:
 
     def close(self) -> None:
         self.rest()
-        maker, self._maker = self._maker, None
-        if maker is not None:
+        with self._lock:
+            maker, self._maker = self._maker, None
+            if maker is None:
+                return
             self._finalizer.detach()
-            maker.close()
+        maker.close()
 
     def change(self, options: Options, shuffle: Shuffle | None = None, order: Order | None = None) -> None:
         """Go on from the same place with other workers or, given an order, with another shuffle."""
@@ -150,8 +156,13 @@ class Run:
         self.progress = replace(progress, schedule=order.schedule, batch=progress.first)
 
 
+def _stop(known: "weakref.ref[Maker]") -> None:
+    if (maker := known()) is not None:
+        maker.close(wait=False)
+
+
 def _blocks(order: Order) -> str | None:
-    return states.digest(order.edges.astype(np.int64)) if isinstance(order, WindowShuffle) else None
+    return states.digest([order.edges.astype(np.int64)]) if isinstance(order, WindowShuffle) else None
 
 
 def _check_ranks(order: Order, before: Any, point: Point) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ _DATA_FACTS = {
 }
 
 
-def digest(*values: np.ndarray) -> str:
+def digest(values: Iterable[np.ndarray]) -> str:
     total = hashlib.sha256()
     for value in values:
         _feed(total, value)
@@ -53,18 +53,18 @@ def _feed(total: Any, value: Any) -> None:
         total.update(value.astype(value.dtype.newbyteorder("<"), copy=False).tobytes())
 
 
-def _describe_array(array: DiskArray) -> dict[str, Any]:
+def _describe_array(store: Store, array: DiskArray) -> dict[str, Any]:
     count, values = len(array), None
     # Indexing somebody's array-like may be slow or have effects, so only files and ndarrays are sampled.
     if array.files or all(isinstance(piece, Values) for piece in array._pieces):
         whole = count * array._row_bytes <= _WHOLE_BYTES and len(array.files) <= 1000
         rows = np.arange(count) if whole else np.arange(_SAMPLED_ROWS) * (count - 1) // (_SAMPLED_ROWS - 1)
-        values = digest(array[rows]) if whole else digest(*(array[row : row + 1] for row in rows))
+        values = digest(store.take(array, part) for part in ([rows] if whole else rows[:, None]))
     return {
         "shape": list(array.shape),
         "dtype": str(array.dtype),
         "files": len(array._file_starts) - 1,
-        "file_rows": digest(array._file_starts.astype(np.int64)),
+        "file_rows": digest([array._file_starts.astype(np.int64)]),
         "values": values,
     }
 
@@ -72,7 +72,7 @@ def _describe_array(array: DiskArray) -> dict[str, Any]:
 def describe_data(store: Store) -> dict[str, Any]:
     """What tells this data from other data. Paths are left out, so that the files may move."""
     if store.description is None:
-        store.description = {name: _describe_array(array) for name, array in store.arrays.items()}
+        store.description = {name: _describe_array(store, array) for name, array in store.arrays.items()}
     return store.description
 
 

@@ -1,5 +1,6 @@
 """The arrays behind a loader and its views, and the memory that they share."""
 
+import weakref
 from collections.abc import Hashable
 from functools import cached_property
 from typing import Any
@@ -12,7 +13,7 @@ from keras_bigdata.arrays.opening import as_array
 from keras_bigdata.arrays.pairing import align
 from keras_bigdata.loading.held import Held
 from keras_bigdata.loading.nests import leaves, name_leaves
-from keras_bigdata.order.blocks import block_edges, target_rows
+from keras_bigdata.order.blocks import block_edges, checkpoint_step, grown, target_rows
 from keras_bigdata.storage.buffers import BufferPool
 from keras_bigdata.storage.cache import BlockCache
 from keras_bigdata.storage.forks import Lock
@@ -32,11 +33,6 @@ def open_store(x: Any, y: Any, sample_weight: Any, memory: int, padded: bool) ->
     parts = {"x": x, "y": y, "sample_weight": sample_weight}
     nest = tuple(name_leaves(part, name, sources) for name, part in parts.items() if part is not None)
     return Store(nest, align({name: as_array(source) for name, source in sources.items()}), memory, padded)
-
-
-def grains(array: DiskArray) -> np.ndarray:
-    """The rows that each piece decodes at a time."""
-    return np.array([piece.block_rows for piece in array._pieces], np.int64)
 
 
 class Store:
@@ -62,7 +58,9 @@ class Store:
             name: self.rows * array._row_bytes for name, array in self.arrays.items() if _holdable(array)
         }
         self._room = memory * 3 // 4
-        allowed = self._room if sum(sizes.values()) <= self._room else memory // 8
+        cached = [array for name, array in self.arrays.items() if name not in sizes and array._block_bytes]
+        total = sum(sizes.values()) + sum(self.rows * array._cached_row_bytes for array in cached)
+        allowed = self._room if total <= self._room else memory // 8
         self._fitting = []
         for name in sorted(sizes, key=sizes.__getitem__):
             if sizes[name] <= allowed:
@@ -76,6 +74,7 @@ class Store:
         self.cache = BlockCache(self._room - spare)
         self._window_pool = BufferPool(0)
         self._windows: dict[Hashable, Holdings] = {}
+        self._feeds: list[weakref.ref[Any]] = []
         self._lock = Lock()
         #: What a state records of the data; found on first use.
         self.description: dict[str, Any] | None = None
@@ -95,6 +94,18 @@ class Store:
         return max((a._block_bytes // max(a._cached_row_bytes, 1) for a in unheld), default=0)
 
     @cached_property
+    def checkpoint_step(self) -> int:
+        """Every how many of its blocks a deflated stream can be entered, with all of this data in use."""
+        pieces = [p for array in self.arrays.values() for p in array._pieces if p.checkpointed and len(p)]
+        return checkpoint_step(np.array([-(-len(piece) // piece.block_rows) for piece in pieces], np.int64))
+
+    def grains(self, array: DiskArray, window: int) -> np.ndarray:
+        """The rows that each piece is best decoded in, under a window of that many bytes."""
+        step, size = self.checkpoint_step, self.cached_row_bytes
+        rows = [grown(p.block_rows, step if p.checkpointed else 1, size, window) for p in array._pieces]
+        return np.array(rows, np.int64)
+
+    @cached_property
     def _resident(self) -> Holdings:
         target, held = target_rows(self.rows, self.cached_row_bytes, self.memory // 4), {}
         for name in self._fitting:
@@ -102,7 +113,7 @@ class Store:
             # A heavy array loads in the shuffle's own blocks, so that a rank reads no more than its share.
             light = array._row_bytes * 8 < self.row_bytes
             rows = max(target, _SMALLEST_LOT_BYTES // max(array._row_bytes, 1)) if light else target
-            edges = block_edges(array._starts, grains(array), rows)
+            edges = block_edges(array._starts, self.grains(array, self.memory // 4), rows)
             held[name] = Held(array, edges[:-1], edges[1:], 1, BufferPool(0))
         return held
 
@@ -122,6 +133,17 @@ class Store:
             self.batches.capacity = self.memory // 4
         return allowed
 
+    def other_feeds(self, feed: Any) -> list[Any]:
+        """Count `feed` among those that draw on the windows' room, for as long as it lives; return the others."""
+        with self._lock:
+            others = [other for known in self._feeds if (other := known()) is not None and other is not feed]
+            self._feeds = [weakref.ref(each) for each in (*others, feed)]
+            return others
+
+    def has_idle_windows(self) -> bool:
+        """Whether room is set aside for windows that no loop is using."""
+        return self._window_pool.capacity > 0 and all(known() is None for known in self._feeds)
+
     def window(self, key: Hashable, starts: np.ndarray, stops: np.ndarray, allowed: int) -> Holdings:
         """The ranges of a window, for the arrays that are not held whole. The latest are kept for a restart."""
         with self._lock:
@@ -139,10 +161,18 @@ class Store:
                 }
             return self._windows[key]
 
+    def take(self, array: DiskArray, rows: np.ndarray) -> np.ndarray:
+        """`array[rows]`, with its blocks kept in this budget and not in the array's own cache."""
+        out = np.empty((len(rows), *array.shape[1:]), array.dtype)
+        array._reader.take(rows.astype(np.int64), out, self.cache)
+        return out
+
     def check(self) -> None:
         """Raise DataError if a file has changed. Rows that are held would otherwise never show it."""
         for array in self.arrays.values():
             array._check()
+        for held in self.resident().values():
+            held.try_again()
 
     def close(self) -> None:
         with self._lock:

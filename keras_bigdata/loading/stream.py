@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from keras_bigdata.loading.ahead import Ahead
 from keras_bigdata.loading.functions import Batch
-from keras_bigdata.loading.making import Maker
+from keras_bigdata.loading.making import Maker, weight
 from keras_bigdata.loading.nests import leaves
 from keras_bigdata.loading.store import Holdings
 from keras_bigdata.loading.window_feed import WindowFeed
@@ -16,6 +16,9 @@ from keras_bigdata.order.orders import WindowShuffle
 _GROUP_BYTES = 4 << 20
 _GROUP_ROWS = 16384
 _GROUP_BATCHES = 512
+# What a queued batch costs besides its values: an array object for each leaf, and the numbers of its rows.
+_LEAF_BYTES = 200
+_ROW_BYTES = 48
 
 
 class _Group(NamedTuple):
@@ -43,21 +46,26 @@ class Stream:
         self._finishing: Ahead[int, Batch] = Ahead()
         self._processes = maker.processes()
         self._windows = WindowFeed(maker, pass_number) if isinstance(maker.order, WindowShuffle) else None
-        self._batch_bytes = max(maker.schedule.batch_size * maker.store.row_bytes, 1)
         self._size = 1
-        self._fit(0)
+        self._started = offset
+        self._fit()
 
-    def _fit(self, finished_bytes: int) -> None:
+    def _fit(self) -> None:
         """Size the queues. Two batches of the budget are those that the consumer has just been given."""
         maker, size = self.maker, self.maker.schedule.batch_size
-        allowed = max(maker.store.batches.capacity // (self._batch_bytes + finished_bytes) - 2, 2)
+        cost = maker.batch_bytes + _LEAF_BYTES * len(maker.store.arrays) + _ROW_BYTES * size
+        allowed = max(maker.store.batches.capacity // (cost + (maker.finished_bytes or 0)) - 2, 2)
         allowed = min(allowed, maker.options.max_queue_size or allowed) if maker.readers.count else 1
         slots = 2 * max(maker.readers.count, 1)
-        wanted = min(_GROUP_BYTES // self._batch_bytes, _GROUP_ROWS // size, _GROUP_BATCHES)
+        wanted = min(_GROUP_BYTES // maker.batch_bytes, _GROUP_ROWS // size, _GROUP_BATCHES)
         self._largest = max(min(max(wanted, maker.store.block_rows // size), allowed // (slots + 2)), 1)
         # A batch that is a group by itself takes long enough for one spare to hide the hand-over.
         self._depth = min(slots if wanted > 1 else slots // 2 + 1, allowed // self._largest)
-        self._finishing_depth = min(2 * maker.callers.count + 1, allowed)
+        # Until the first comes back, nothing is known of how large the user's functions make a batch.
+        callers = maker.callers.count
+        self._finishing_depth = min(
+            max(callers, 1) if maker.finished_bytes is None else 2 * callers + 1, allowed
+        )
 
     def next(self, remaining: int) -> Batch:
         """The batch at `offset`. The user's functions run on no more than `remaining` batches from here.
@@ -68,23 +76,35 @@ class Stream:
         if self._ready:
             batch = self._ready.pop()
         elif self.maker.functions is None:
-            self._top_up(offset)
+            self._top_up(offset, self._reach())
             batch = _pick(self.maker, self.pass_number, self._groups[0], offset)
             if self._groups[0].batches.exception() is None:
                 self._ready = self._groups.popleft().batches.result()[:0:-1]
+            self._fit()
         else:
-            stop = min(offset + min(self._finishing_depth, remaining) * self._step, self.end)
-            self._top_up(stop - 1)
+            limit = self._reach()
+            stop = min(offset + self._finishing_depth * self._step, limit)
+            # A call that has started is never dropped, or the function would see its batch twice.
+            stop = min(max(stop, self._started, offset + 1), offset + remaining * self._step)
+            self._started = stop
+            self._top_up(stop - 1, limit)
             batch = self._finishing.get(range(offset, stop, self._step), self._start_finishing)
-            self._fit(sum(getattr(part, "nbytes", 0) for part in leaves(batch)))
+            self.maker.finished_bytes = sum(map(weight, leaves(batch)))
+            self._fit()
+        if remaining == 1 and self._windows is not None:
+            self._windows.resting = True
         self.offset = offset + self._step
         return batch
 
-    def _top_up(self, needed: int) -> None:
+    def _reach(self) -> int:
+        """Where the batches end that may be read early. One that needs a further window waits for its turn."""
+        limit = self.end if self._windows is None else self._windows.reach(self.offset)
+        return self.end if limit >= self.end else limit - (limit - self.offset) % self._step
+
+    def _top_up(self, needed: int, limit: int) -> None:
         groups = self._groups
         while groups and groups[0].stop <= self.offset:
             groups.popleft()
-        limit = self.end if self._windows is None else min(self._windows.reach(self.offset), self.end)
         while self._submitted <= needed or (len(groups) < self._depth and self._submitted < limit):
             start = self._submitted
             size = min(self._size, self._largest, max((limit - start) // self._step, 1))

@@ -56,8 +56,9 @@ class Threads:
             self._tasks.append((future, function, args))
             if len(self._tasks) > self._idle and len(self._threads) < self.count:
                 thread = threading.Thread(target=self._work, name="keras_bigdata", daemon=True)
-                self._threads.add(thread)
+                # In this order, a thread that could not start is not counted on.
                 thread.start()
+                self._threads.add(thread)
             self._changed.notify()
         return future
 

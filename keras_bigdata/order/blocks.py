@@ -7,6 +7,10 @@ from keras_bigdata.order.tables import Rows
 _BLOCKS_A_WINDOW = 256
 _FEWEST_A_WINDOW = 32
 _MOST_BLOCKS = 1 << 17
+# Fewer than formats/decoded.py keeps, which leaves some for a validation set.
+_CHECKPOINTS = 1024
+#: Blocks grow by doubling, so this stands for "about 32".
+FEWEST_WHEN_GROWN = 28
 
 
 def target_rows(rows: int, row_bytes: int, window: int) -> int:
@@ -14,6 +18,21 @@ def target_rows(rows: int, row_bytes: int, window: int) -> int:
     fitting = window // max(row_bytes, 1)
     for_mixing = min(fitting, rows) // _BLOCKS_A_WINDOW
     return max(for_mixing, min(rows // _MOST_BLOCKS, fitting // _FEWEST_A_WINDOW), 1)
+
+
+def checkpoint_step(grains: np.ndarray) -> int:
+    """Every how many grains a checkpoint can be kept, in streams of so many `grains` each: a power of two."""
+    step = 1
+    while ((grains - 1) // step).sum() > _CHECKPOINTS:
+        step *= 2
+    return step
+
+
+def grown(grain: int, step: int, row_bytes: int, window: int) -> int:
+    """`grain` rows, doubled toward `step` times as many for as long as a window holds enough such blocks."""
+    while step > 1 and grain * step * row_bytes * FEWEST_WHEN_GROWN > window:
+        step //= 2
+    return grain * step
 
 
 def block_edges(starts: np.ndarray, grains: np.ndarray, target: int) -> np.ndarray:

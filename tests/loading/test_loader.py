@@ -241,3 +241,48 @@ assert sorted(row for _, y in loader for row in y // 10) == list(range(2000))
 assert not {{"keras", "jax", "tensorflow", "torch"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("length", [3, 7])
+def test_a_loop_follows_the_length_that_a_subclass_gives(length):
+    class Fixed(kbd.Loader):
+        def __len__(self):
+            return length
+
+        def __getitem__(self, index):
+            return super().__getitem__(index % 5)
+
+    loader, plain = (kind(np.arange(20), batch_size=4) for kind in (Fixed, kbd.Loader))
+    for _ in range(2):
+        assert np.array_equal(list(loader), (list(plain) * 2)[:length])
+
+
+def test_a_transform_may_ask_its_loader_for_rows():
+    answered = []
+
+    def transform(x):
+        asking = threading.Thread(target=lambda: answered.append(len(loader.indices(0))), daemon=True)
+        asking.start()
+        asking.join(5)
+        return x, np.array(answered)
+
+    loader = kbd.Loader(table(4), transform=transform)
+    assert next(iter(loader))[1].tolist() == [4]
+
+
+def test_a_close_from_another_thread_loses_no_batch(shards):
+    loader = kbd.Loader(*shards, batch_size=1, transform=lambda x, y: (x, y), workers=2)
+    expected, done = [loader.indices(i).tolist() for i in range(ROWS)], threading.Event()
+
+    def keep_closing():
+        for _ in range(100):
+            if not done.wait(0.002):
+                loader.close()
+
+    closing = threading.Thread(target=keep_closing)
+    closing.start()
+    try:
+        assert ids(loader) == expected
+    finally:
+        done.set()
+        closing.join()

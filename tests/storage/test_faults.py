@@ -88,6 +88,26 @@ def test_a_lasting_fault_names_file_and_row_and_the_loader_goes_on(tmp_path, dis
     assert served + ids(loop if same_loop else loader) == expected
 
 
+@needs_preadv
+def test_a_dead_drive_is_reported_after_few_pauses_and_held_rows_return_with_it(tmp_path, disk, monkeypatch):
+    np.save(tmp_path / "x.npy", table(5000, 16))
+    loader = kbd.Loader(tmp_path / "x.npy", np.arange(5000) * 10, batch_size=250, workers=0)
+    pauses = []
+    monkeypatch.setattr(retries.time, "sleep", pauses.append)
+
+    def dead(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    disk.fault = dead
+    with pytest.raises(kbd.DataError, match=r"x\.npy, row \d+"):
+        list(loader)
+    assert len(pauses) <= 2 * len(retries.PAUSES_S)
+    disk.fault = lambda *_: None
+    assert sorted(flat(loader)) == list(range(5000))
+    disk.fault = dead
+    assert sorted(flat(loader)) == list(range(5000))
+
+
 def truncate(path):
     os.truncate(path, 200)
 

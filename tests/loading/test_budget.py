@@ -1,0 +1,183 @@
+"""What is held at once, and how often a block is read."""
+
+import gc
+import tracemalloc
+import weakref
+from itertools import islice
+
+import h5py
+import numpy as np
+import pytest
+
+import keras_bigdata as kbd
+from keras_bigdata.formats import decoded, strided
+from keras_bigdata.loading.held import Held
+from keras_bigdata.order import blocks
+from tests.loading.samples import flat, ids, table, write_gzip, write_shards
+
+ROWS, MEMORY = 32_000, 400_000
+
+
+@pytest.fixture(scope="module")
+def gzip(tmp_path_factory):
+    return write_gzip(tmp_path_factory.mktemp("budget") / "data.h5", ROWS, 16, 64)
+
+
+def windowed(path, **options):
+    return kbd.Loader(kbd.open_array(path, "x"), np.arange(ROWS) * 10, memory=MEMORY, **options)
+
+
+def stored_bytes(path):
+    with h5py.File(path) as file:
+        return file["x"].id.get_storage_size()
+
+
+def bytes_read(loader):
+    return loader._course().meter.bytes_read
+
+
+@pytest.fixture
+def held_bytes(monkeypatch):
+    """At each load, the size of all the windows that are alive and have been loaded into."""
+    sizes, alive, read = [], weakref.WeakSet(), Held._read
+
+    def watched(held, ranges):
+        alive.add(held)
+        sizes.append(sum(each._values.nbytes for each in alive))
+        read(held, ranges)
+
+    monkeypatch.setattr(Held, "_read", watched)
+    return sizes
+
+
+def peak_bytes(action):
+    tracemalloc.start()
+    try:
+        action()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 4, "transform": lambda x, y: (x, y)}])
+def test_a_batch_that_spans_many_windows_holds_few_of_them(gzip, held_bytes, options):
+    sparse = windowed(gzip, batch_size=150, **options).subset(range(0, ROWS, 64))
+    assert sorted(flat(sparse)) == list(range(0, ROWS, 64))
+    assert max(held_bytes) <= MEMORY * 3 // 4
+    assert bytes_read(sparse) == stored_bytes(gzip)
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 4, "transform": lambda x, y: (x, y)}])
+def test_files_that_fill_the_memory_are_freed_before_the_next_are_loaded(tmp_path, held_bytes, options):
+    x, _ = write_shards(tmp_path, [1001] * 8, 64)
+    loader = kbd.Loader(x, np.arange(8008) * 10, mix_files=2, memory="700kB", **options)
+    assert sorted(flat(loader)) == list(range(8008))
+    assert max(held_bytes) == 2 * 1001 * 256
+
+
+def test_two_views_side_by_side_share_the_room_for_windows(gzip, held_bytes):
+    whole = windowed(gzip, batch_size=100)
+    views = [whole.shard(rank, 2) for rank in range(2)]
+    rows = [row for pair in zip(*views, strict=True) for row in flat(pair)]
+    assert sorted(rows) == list(range(ROWS))
+    assert max(held_bytes) <= MEMORY * 3 // 4
+    assert sum(map(bytes_read, views)) < 1.01 * stored_bytes(gzip)
+
+
+def test_views_that_rest_between_epochs_do_not_pile_up_windows(gzip, held_bytes):
+    whole = windowed(gzip, steps_per_epoch=30, workers=0)
+    views = [whole.with_options(seed=seed) for seed in range(6)]
+    for view in views:
+        assert len(set(flat(view))) == 30 * 32
+    assert max(held_bytes) <= MEMORY * 3 // 4
+    assert ids(views[0]) == [views[0].indices(i).tolist() for i in range(30)]
+
+
+def test_short_epochs_and_indexing_after_a_loop_decode_each_block_once(gzip):
+    loader = windowed(gzip, steps_per_epoch=25, batch_size=128)
+    assert sorted(row for _ in range(10) for row in flat(loader)) == list(range(ROWS))
+    assert bytes_read(loader) == stored_bytes(gzip)
+    whole = loader.with_options(steps_per_epoch=None)
+    assert sorted(flat(whole[i] for i in range(len(whole)))) == list(range(ROWS))
+    assert bytes_read(whole) == stored_bytes(gzip)
+
+
+def test_the_queue_counts_batches_at_their_padded_size(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        rows = file.create_dataset("x", (600,), h5py.vlen_dtype("float32"))
+        rows[:] = [np.arange(1 + row % 3, dtype="float32") for row in range(600)]
+    loader = kbd.Loader(tmp_path / "a.h5", batch_size=2, pad_to=25_000, memory="8MB")
+    assert peak_bytes(lambda: [len(x) for (x,) in loader]) < 8e6
+
+
+def test_the_queue_counts_what_tiny_batches_cost(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=np.zeros(4_000_000, "uint8"), chunks=(100_000,), compression="gzip")
+    loader = kbd.Loader(tmp_path / "a.h5", batch_size=1, shuffle=False, memory="2MB")
+    assert peak_bytes(lambda: sum(1 for _ in islice(loader, 20_000))) < 2e6
+
+
+def test_a_transform_that_enlarges_batches_still_sees_each_once():
+    seen = []
+
+    def enlarge(x):
+        seen.append(int(x[0]))
+        return np.zeros(1_000_000 if x[0] >= 5 else 1, "uint8")
+
+    loader = kbd.Loader(
+        np.arange(40), batch_size=1, shuffle=False, transform=enlarge, workers=4, memory="4MB"
+    )
+    with loader:
+        assert len(list(loader)) == 40
+    assert sorted(seen) == list(range(40))
+
+
+def test_a_loader_whose_transform_refers_to_it_is_collected():
+    class Scaled(kbd.Loader):
+        def __init__(self):
+            super().__init__(table(10), transform=self.scale, workers=0)
+
+        def scale(self, x):
+            return 2 * x
+
+    loader = Scaled()
+    assert len(list(loader)) == 1
+    known = weakref.ref(loader)
+    del loader
+    gc.collect()
+    assert known() is None
+
+
+@pytest.fixture
+def few_checkpoints(monkeypatch):
+    """The deflated streams of a large data set, at a thirtieth of the count and a sixteenth of the spacing."""
+    monkeypatch.setattr(decoded, "MAX_CHECKPOINTS", 48)
+    monkeypatch.setattr(blocks, "_CHECKPOINTS", 32)
+    for name in ("_BLOCK", "_SMALL_BLOCK"):
+        monkeypatch.setattr(strided, name, 1 << 16)
+    gc.collect()
+
+
+@pytest.mark.parametrize("width", [4096, 65536])
+def test_window_blocks_start_at_the_checkpoints_that_are_kept(tmp_path, few_checkpoints, width):
+    x = np.random.default_rng(0).integers(0, 256, (2, (128 << 16) // width, width), "uint8")
+    for number, part in enumerate(x):
+        np.savez_compressed(tmp_path / f"part_{number}.npz", x=part)
+    size = sum(path.stat().st_size for path in tmp_path.iterdir())
+    loader = kbd.Loader(tmp_path, memory="60MB", batch_size=16)
+    assert loader._run.order.width >= 28
+    list(loader)
+    before = bytes_read(loader)
+    loader.close()
+    for index, (batch,) in enumerate(loader):
+        assert np.array_equal(batch, x.reshape(-1, width)[loader.indices(index)])
+    assert bytes_read(loader) - before < 1.1 * size
+
+
+def test_deflated_data_far_too_large_for_its_checkpoints_is_a_warning_whose_advice_works(
+    tmp_path, few_checkpoints
+):
+    np.savez_compressed(tmp_path / "a.npz", x=np.zeros((4096, 4096), "uint8"))
+    with pytest.warns(UserWarning, match=r"a\.npz is too large.*4 times its size") as caught:
+        kbd.Loader(tmp_path / "a.npz", memory="8MB")
+    kbd.Loader(tmp_path / "a.npz", memory=str(caught[0].message).split('"')[1])
