@@ -12,8 +12,8 @@ class Ranks:
     def __init__(self, model: Any, sequence: Any) -> None:
         process, count = process_and_count()
         self._engine = _engine(model) if count > 1 or keras.backend.backend() == "tensorflow" else None
-        self._strategy: Any = model.distribute_strategy if self._engine == "tensorflow" else None
         if self._engine == "tensorflow":
+            self._strategy = model.distribute_strategy
             self.writes = bool(self._strategy.extended.should_checkpoint)
         elif self._engine:
             self.writes = process == 0
