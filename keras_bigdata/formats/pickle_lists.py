@@ -80,7 +80,7 @@ def _scalars(items: list[Any], of_objects: bool) -> np.ndarray:
     kinds = set(map(type, items))
     if all(issubclass(kind, _NUMBERS) for kind in kinds):
         numbers = np.array(items)
-        if numbers.dtype.hasobject or (kinds == {int} and numbers.dtype.kind == "f"):
+        if numbers.dtype.hasobject or (numbers.dtype.kind in "fc" and _rounded(items, numbers)):
             raise ValueError("its values fit no single type of 64 bits")
         return numbers
     if all(issubclass(kind, str | bytes | Span) for kind in kinds):
@@ -96,6 +96,13 @@ def _scalars(items: list[Any], of_objects: bool) -> np.ndarray:
             beside = f", and the first is {first}" if number else ""
             raise ValueError(f"{f'value {number:,}' if len(items) > 1 else 'it'} is {_kind(item)}{beside}")
     raise ValueError("its values are of mixed types")
+
+
+def _rounded(items: list[Any], numbers: np.ndarray) -> bool:
+    """Whether a whole number among `items` lost digits on its way into floats."""
+    large = np.flatnonzero(np.abs(numbers.real) >= np.float64(2**53)).tolist()
+    whole = [at for at in large if isinstance(items[at], int | np.integer)]
+    return any(int(items[at]) != int(numbers[at].real) for at in whole)
 
 
 def _kind(value: Any) -> str:
@@ -119,7 +126,9 @@ class _Arrays(Entry):
     def __init__(
         self, source: Source, key: str, outer: tuple[int, ...], arrays: list[Array], of_objects: bool
     ) -> None:
-        dtypes, shapes = {array.dtype for array in arrays}, {array.shape for array in arrays}
+        # np.array([]) is float64, and must not turn the whole numbers beside it into floats.
+        dtypes = {array.dtype for array in arrays if array.nbytes} or {array.dtype for array in arrays}
+        shapes = {array.shape for array in arrays}
         if len({dtype.kind in "SU" for dtype in dtypes}) > 1:
             raise ValueError("some of its arrays hold text and some do not")
         self.source, self.outer, self.arrays = source, outer, arrays
@@ -157,6 +166,12 @@ class _Rows(Piece):
     def row_bytes(self) -> int:
         return self._row_bytes if self.dtype.hasobject else super().row_bytes
 
+    def _would_round(self, array: np.ndarray) -> bool:
+        if array.dtype.kind not in "iu" or self.entry.element.kind not in "fc":
+            return False
+        large = array[np.abs(array.astype(np.float64)) >= 2**53]
+        return _rounded(large.tolist(), large.astype(self.entry.element))
+
     def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
         inner = self.entry.outer[1:]
         count = math.prod(inner)
@@ -169,6 +184,11 @@ class _Rows(Piece):
                 raise DataError(
                     f"{self.entry.label} is damaged: row {row:,} does not fit its shape. Write it again."
                 ) from error
+            if any(map(self._would_round, arrays)):
+                raise DataError(
+                    f"{self.entry.label} mixes types, and row {row:,} has whole numbers that "
+                    f"{self.entry.element} cannot hold. Save all its arrays with one dtype."
+                )
             if self.dtype.hasobject:
                 out[row - start] = arrays[0].astype(self.entry.element, order="C")
             else:

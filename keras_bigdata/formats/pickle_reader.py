@@ -15,10 +15,15 @@ from keras_bigdata.storage.errors import DataError
 
 MAX_DEPTH = 100
 MAX_OPCODES = 20_000_000
+# Each value earns opcodes for the containers round it, so a file of nothing but containers ends early.
+FREE_OPCODES, OPCODES_PER_VALUE = 100_000, 50
 
 _OBJECT_BYTES = 100
 _INTEGER = re.compile(rb"K.|M..|J....", re.DOTALL)
-_RUN = re.compile(rb"((?:K.)++)(?![MJ])|((?:K.|M..|J....)++)|((?:G.{8})++)", re.DOTALL)
+_RUN = re.compile(
+    rb"((?:K.)++)(?![MJ])|((?:K.|M..|J....)++)|((?:G.{8})++)|((?:h.)++)|([N\x88\x89]++)", re.DOTALL
+)
+_CONSTANTS = {ord("N"): None, 0x88: True, 0x89: False}
 _HINTS = {
     "pandas": "Save the column with np.save(path, column.to_numpy()), or the table as CSV",
     "joblib": "Load it with joblib where you trust it, and save the arrays with np.save",
@@ -47,17 +52,24 @@ class _Reader(Tape):
         self.stack: list[Any] = []
         self.outer: list[list[Any]] = []
         self.memo: list[Any] = []
+        self.values = 0
 
     def run(self) -> Any:
-        for _ in range(MAX_OPCODES):
+        for done in range(MAX_OPCODES):
             if self.at >= len(self.buffer):
                 self.fill(1)
                 # Outside a MARK, only containers that wait for their contents lie on the stack.
                 if not self.outer and len(self.stack) > 4 * MAX_DEPTH:
                     raise self.too_deep()
+            if done > FREE_OPCODES + OPCODES_PER_VALUE * self.values:
+                raise self.too_large(f"{done:,} opcodes for only {self.values:,} numbers and strings")
             code = self.buffer[self.at]
             self.at += 1
-            if push := _PUSHES.get(code):
+            if push := _VALUES.get(code):
+                self.stack.append(push(self))
+                self.values += 1
+            elif push := _PUSHES.get(code):
+                # Not in one line: the opcode may end a MARK, and so replace the stack.
                 value = push(self)
                 self.stack.append(value)
             elif action := _ACTIONS.get(code):
@@ -120,16 +132,21 @@ class _Reader(Tape):
             raise self.too_deep()
         self.outer.append(self.stack)
         self.stack = []
-        # A list of labels is mostly runs of numbers, which are much faster to take at once.
+        # A list of labels is mostly runs of numbers or of names met before, which are much faster to take at once.
         if run := _RUN.match(self.buffer, self.at):
             if run[1]:
                 self.stack += run[1][1::2]
             elif run[2]:
                 found = _INTEGER.findall(run[2])
                 self.stack += [int.from_bytes(each[1:], "little", signed=len(each) == 5) for each in found]
-            else:
+            elif run[3]:
                 self.stack += np.frombuffer(run[3], "u1,>f8")["f1"].tolist()
-            self.spend(len(self.stack) * (8 if run[1] else 40))
+            elif run[4]:
+                self.stack += map(self.memo.__getitem__, run[4][1::2])
+            else:
+                self.stack += map(_CONSTANTS.__getitem__, run[5])
+            self.spend(len(self.stack) * (40 if run[2] or run[3] else 8))
+            self.values += len(self.stack)
             self.at = run.end()
 
     def marked(self) -> list[Any]:
@@ -223,10 +240,10 @@ def _by_code(table: dict[bytes, Callable[[_Reader], Any]]) -> dict[int, Callable
 
 
 _CONTAINERS = frozenset({Items, Tuple, Set, Dict, Array})
-# The opcodes that make a value, by their byte in the pickletools documentation.
-_PUSHES = _by_code(
+# Opcodes by their byte in the pickletools documentation: those that give a number, a string or something
+# made before; those that give None or a container, or call a name; and those that push nothing.
+_VALUES = _by_code(
     {
-        b"N": lambda r: None,
         b"\x88": lambda r: True,
         b"\x89": lambda r: False,
         b"K": lambda r: r.take(1)[0],
@@ -247,6 +264,14 @@ _PUSHES = _by_code(
         b"U": lambda r: r.string(1, OldText),
         b"T": lambda r: r.string(4, OldText),
         b"S": _Reader.quoted,
+        b"h": lambda r: r.memo[r.take(1)[0]],
+        b"j": lambda r: r.memo[r.number(4)],
+        b"g": lambda r: r.memo[int(r.line())],
+    }
+)
+_PUSHES = _by_code(
+    {
+        b"N": lambda r: None,
         b"]": lambda r: r.new(Items, []),
         b"l": lambda r: r.new(Items, r.marked()),
         b")": lambda r: r.new(Tuple, []),
@@ -258,9 +283,6 @@ _PUSHES = _by_code(
         b"d": lambda r: r.new(Dict, r.marked()),
         b"\x8f": lambda r: r.new(Set, []),
         b"\x91": lambda r: r.new(Set, r.marked()),
-        b"h": lambda r: r.memo[r.take(1)[0]],
-        b"j": lambda r: r.memo[r.number(4)],
-        b"g": lambda r: r.memo[int(r.line())],
         b"2": lambda r: r.stack[-1],
         b"c": lambda r: r.name(r.line().decode("latin-1"), r.line().decode("latin-1")),
         b"\x93": _Reader.stack_name,

@@ -29,6 +29,8 @@ LISTS = [
     [number / 7 for number in range(2500)],
     [1, 2.5, True],
     [True, False],
+    [2**60, 0.5],
+    ["cat", "dog"] * 1200,
     [1 + 2j],
     (4, 5, 6),
     [],
@@ -134,7 +136,8 @@ def test_rows_of_different_lengths_are_objects(dump, tmp_path):
     for path in (tmp_path / "a.npy", dump(arrays)):
         for found, expected in zip(read(path), arrays, strict=True):
             assert_same(found, expected)
-    assert [row.tolist() for row in read(dump([[1, 2], [], [3]]))] == [[1, 2], [], [3]]
+    for rows in ([[1, 2], [], [3]], [np.array([1, 2]), np.array([]), np.array([3])]):
+        assert str([row.tolist() for row in read(dump(rows))]) == "[[1, 2], [], [3]]"
 
 
 def test_subclasses_of_ndarray_and_arrays_of_objects(dump, tmp_path):
@@ -190,6 +193,9 @@ def holding_itself(container):
         ([1, None], "value 1 is None"),
         ([1, "a"], "value 1 is text, and the first is a number"),
         ([2**70], "64 bits"),
+        ([2**60 + 1, 0.5], "64 bits"),
+        ([np.int64(2**60 + 1), np.uint64(1)], "64 bits"),
+        ([np.array([0.5]), np.array([2**60 + 1])], "row 1 has whole numbers"),
         ({1: [1], "1": [2]}, "two keys"),
         (np.ma.masked_array([1]), "holds 'numpy.ma"),
     ],
@@ -198,6 +204,15 @@ def holding_itself(container):
 def test_absurd_and_unusable_pickles_are_refused(dump, value, cause):
     with pytest.raises(DataError, match=rf"labels\.pkl.*{cause}"):
         read(dump(value))
+
+
+@pytest.mark.parametrize("filler", [b"]\x94", b"(1", b"]Na"])
+def test_a_pickle_without_values_is_refused_from_its_start(dump, filler):
+    path = dump(b"\x80\x04](" + filler * 5_000_000 + b"e.")
+    before = tally().bytes_read
+    with pytest.raises(DataError, match="opcodes for only 0 numbers and strings"):
+        entries_of(path)
+    assert tally().bytes_read - before < 500_000
 
 
 @pytest.mark.parametrize(
