@@ -11,16 +11,14 @@ from keras_bigdata.formats import table_text
 from keras_bigdata.formats.entry import Entry, Refused, listed
 from keras_bigdata.formats.piece import Piece, Values
 from keras_bigdata.formats.strided import InMemory
-from keras_bigdata.formats.table_text import fold
+from keras_bigdata.formats.table_text import FILE_COLUMNS, USUAL_NAMES, fold
 from keras_bigdata.storage.errors import DataError
 from keras_bigdata.storage.files import File
 
 SUFFIXES = (".csv", ".tsv")
-FILE_COLUMNS = ("file", "filename", "file_name", "filepath", "file_path", "path")
 MAX_TABLE_BYTES = 256 << 20
 
 _TOTALS = ("total", "totals", "grand_total")
-_USUAL_NAMES = (*FILE_COLUMNS, "split", "class", "label", "labels", "target")
 
 
 class Table:
@@ -30,17 +28,20 @@ class Table:
         self.path = path
         self._separator = separator
         self._all_rows = rows
-        start = table_text.find_header(rows, [fold(expected)] if expected else _USUAL_NAMES, path)
+        start = table_text.find_header(rows, [fold(expected)] if expected else USUAL_NAMES, path)
         self._header_line, self._header = rows[start]
         self.names = [name for name in self._header if name]
-        # Tables that were joined end to end repeat their header.
-        body = [row for row in rows[start + 1 :] if row[1] != self._header or len(self.names) == 1]
+        self._folded = [fold(name) for name in self.names]
+        self._lowered = {name.lower() for name in self.names}
+        body = [row for row in rows[start + 1 :] if not self._repeats_header(*row)]
         body = [row for row in body if not _is_comment(row[1], len(self.names))]
         self.lines = [line for line, _ in body]
         self._rows = [cells for _, cells in body]
         width = max(at for at, name in enumerate(self._header) if name) + 1
         for number, cells in enumerate(self._rows):
-            if any(cells[len(self._header) :]):
+            # Notes may stand under empty header cells, but digits there are the end of a number.
+            cut = separator == "," and len(cells) > width and _is_cut(*cells[width - 1 : width + 1])
+            if cut or any(cells[len(self._header) :]):
                 raise DataError(
                     f"{self.where(number)} has {len(cells)} cells, but the header on line "
                     f"{self._header_line} names {width}. Put quotes round a value that has {separator!r} in "
@@ -49,11 +50,31 @@ class Table:
         if len(self) > 1 and _is_total(self._rows[-1]) and not _is_total(self._rows[-2]):
             raise DataError(f"{self.where(-1)} is a row of totals, not a sample. Remove it.")
 
+    def _repeats_header(self, line: int, cells: list[str]) -> bool:
+        """Tables that were joined end to end do. With one column or other places, rows would be misread."""
+        if cells[-1] and cells[-1].lower() not in self._lowered:
+            return False
+        if {cell.lower() for cell in cells if cell} != self._lowered:
+            return False
+        if len(self.names) == 1:
+            if cells != self._header:
+                return False
+            raise DataError(
+                f"{self.path}, line {line}: {self.names[0]!r} is also the column's name on line "
+                f"{self._header_line}. If that line is a sample, add a name above it; else remove the repeat."
+            )
+        if any(cell.lower() != name.lower() for cell, name in zip(cells, self._header, strict=False)):
+            raise DataError(
+                f"{self.path}, line {line} repeats the header with its columns in another order. Give all "
+                "rows the same order, or save them as two tables."
+            )
+        return True
+
     def __len__(self) -> int:
         return len(self._rows)
 
     def __contains__(self, name: str) -> bool:
-        return any(fold(name) == fold(known) for known in self.names)
+        return fold(name) in self._folded
 
     def where(self, row: int) -> str:
         return f"{self.path}, line {self.lines[row]}"
@@ -63,11 +84,13 @@ class Table:
         return next((known for name in FILE_COLUMNS for known in self.names if fold(known) == name), None)
 
     def with_column(self, name: str) -> "Table":
-        """This table, or the one under a lower header that has `name`, if ours was only a title."""
-        if name not in self and fold(name):
+        """This table, or the one under another header that has `name`, if ours was a title or a sample."""
+        certain = sum(known in USUAL_NAMES for known in self._folded) > 1
+        if name not in self and fold(name) and not certain:
             with suppress(DataError):
                 other = Table(self.path, self._separator, self._all_rows, name)
-                if name in other and other._header_line > self._header_line:
+                lower = other._header_line > self._header_line
+                if name in other and (lower or len(other.names) >= len(self.names)):
                     return other
         return self
 
@@ -166,9 +189,13 @@ class Table:
             return "." if "," in doubtful[0] else ","
         # Only cells such as 1,234 are left. The other columns may show which mark the table uses.
         elsewhere = {numbers.marks_of(cell) for row in self._rows[:1000] for cell in row} & {".", ","}
+        # A pair such as 1,2 or a version 1.5 looks the same, so to drop a mark the separator must agree.
+        usual = "," if self._separator == ";" else "."
         if len(elsewhere) == 1:
-            return elsewhere.pop()
-        if self._separator != ";" and not any("," in cell for cell in doubtful):
+            mark = elsewhere.pop()
+            if mark == usual or all(mark in cell for cell in doubtful):
+                return mark
+        elif usual == "." and not any("," in cell for cell in doubtful):
             return "."
         raise DataError(
             f"{self.where(cells.index(doubtful[0]))}: {name} is {doubtful[0]!r}, and nothing in the table "
@@ -179,6 +206,10 @@ class Table:
 
 def _is_comment(cells: list[str], columns: int) -> bool:
     return cells[0].startswith(("#", "```") if columns > 1 else "```") and not any(cells[1:])
+
+
+def _is_cut(whole: str, decimals: str) -> bool:
+    return whole.lstrip("+-").isdigit() and decimals.isdigit()
 
 
 def _is_total(cells: list[str]) -> bool:

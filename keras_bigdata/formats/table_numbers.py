@@ -43,7 +43,8 @@ def _usual(cell: str) -> str:
         cell = unicodedata.normalize("NFKC", cell)
     if _IN_BRACKETS.fullmatch(cell):
         return f"-{cell[1:-1]}"
-    return f"-{cell[:-1]}" if cell.endswith("-") else cell
+    # 2- is more likely a grade.
+    return f"-{cell[:-1]}" if cell.endswith("-") and not cell[:-1].isdigit() else cell
 
 
 def is_missing(cell: str) -> bool:

@@ -13,6 +13,8 @@ from keras_bigdata.storage.errors import DataError
 
 #: The header must be among this many rows that are not blank.
 HEADER_ROWS = 30
+FILE_COLUMNS = ("file", "filename", "file_name", "filepath", "file_path", "path")
+USUAL_NAMES = (*FILE_COLUMNS, "split", "class", "label", "labels", "target")
 
 Row = tuple[int, list[str]]
 
@@ -106,7 +108,8 @@ def _fit(text: str, separator: str) -> float:
         return 0
     wide = [cells for cells in rows if len(cells) > 1]
     # The header has the separator too, which tells it from a decimal comma or a mark inside names.
-    if not wide or all(_NUMBER.fullmatch(cell) for cell in wide[0] if cell):
+    # pandas heads an index and unnamed columns with ",0,1".
+    if not wide or (all(_NUMBER.fullmatch(cell) for cell in wide[0] if cell) and rows[0][:2] != ["", "0"]):
         return 0
     body = rows[rows.index(wide[0]) :]
     usual = Counter(map(len, wide)).most_common(1)[0][1]
@@ -129,7 +132,11 @@ def find_header(rows: list[Row], expected: Collection[str], path: str) -> int:
 
     def may_follow_title(number: int) -> bool:
         full = sum(_width(cells) >= usual for cells in sample[:number])
-        return full <= 1 or rows[number][0] > rows[number - 1][0] + 1
+        if full and rows[number][0] == rows[number - 1][0] + 1:
+            # Right below a full row, this could as well be the first sample.
+            alone = sum(fold(cell) in (*expected, *USUAL_NAMES) for cell in sample[number]) == 1
+            return full == 1 and not (alone and any(map(_VALUE.fullmatch, sample[number])))
+        return True
 
     # A title is narrower than the table, or lacks the names that a row below it has.
     named = {

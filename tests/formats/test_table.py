@@ -79,6 +79,12 @@ def test_every_spelling_gives_the_same_columns(write, spelling):
         ("v\ntench\nfile\nlabel\n", np.array(["tench", "file", "label"])),
         ("Exported,Monday\nn,v\n1,5\n", np.array([5])),
         (",v\n0,7\n1,8\n", np.array([7, 8])),
+        ("v,w\nfile,noun\nrun,verb\n", np.array(["file", "run"])),
+        ("v\nlabel\ntench\n", np.array(["label", "tench"])),
+        ("f,v\na,1\nF,V\nb,2\n", np.array([1, 2])),
+        ("f,v,\na,1,check this\nb,2,\n", np.array([1, 2])),
+        ("v\n1-\n2\n", np.array(["1-", "2"])),
+        ('v,w\n"1,234",0.5\n', np.array([1234])),
     ],
 )
 def test_types_of_columns(write, content, expected):
@@ -101,6 +107,11 @@ def test_types_of_columns(write, content, expected):
         ("f;v\na;0.5\nb;2,5\n", "line 3: v is '2,5'.*line 2 has '0.5'"),
         ("f,v\na,1\nb,2\nc,2,5\n", "line 4 has 3 cells"),
         ("f,v\na,1,5\nb,2,5\nc,3,5\n", "line 2 has 3 cells"),
+        ("f,v,\na,1,5\nb,2,5\n", "line 2 has 3 cells"),
+        ('v,pair\n1.234,"1,2"\n', "line 2: v is '1.234'.*thousands separator"),
+        ("v;version\n1,234;1.5\n", "line 2: v is '1,234'.*thousands separator"),
+        ("f,v\na,1\nv,f\n2,b\n", "line 3 repeats the header.*another order"),
+        ("cat\ndog\ncat\n", "line 3: 'cat' is also the column's name"),
         ('f,v\na,1\n"b,2\nc,3\n', "after line 2.*quote"),
         ("f,v\na,1\nb,2\nTotal,3\n", "line 4 is a row of totals"),
         (b"PK\x03\x04\x14\x00", "Export the sheet as CSV"),
@@ -118,6 +129,15 @@ def test_file_names_stay_text_and_rows_are_whole_numbers(write):
     assert read.integers("row").tolist() == [1234, 7]
     with pytest.raises(DataError, match=r"line 2: part is '0\.5'"):
         read.integers("part")
+
+
+def test_a_series_that_pandas_wrote_without_a_name(write):
+    assert table.read_table(write(pd.Series([5, 6]).to_csv())).column("0").tolist() == [5, 6]
+
+
+@pytest.mark.parametrize("content", ["file,class\na,cat\nb,dog\n", "id,kind\n1,cat\n2,dog\n"])
+def test_a_label_is_not_taken_for_a_column(write, content):
+    assert "cat" not in table.entries(write(content))
 
 
 def test_a_real_label_file_equals_pandas(public_files):
