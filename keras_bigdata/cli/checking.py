@@ -9,13 +9,11 @@ import numpy as np
 from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.cli import slabs
 from keras_bigdata.cli.datasets import Dataset, find_datasets, noting_warnings, options_of
-from keras_bigdata.cli.display import Display, counted
+from keras_bigdata.cli.display import Display, counted, printable
 from keras_bigdata.cli.findings import Classes, NonFinite
-from keras_bigdata.formats import npz
 from keras_bigdata.formats.piece import Piece
 from keras_bigdata.loading.progress import progress
 from keras_bigdata.storage.errors import DataError
-from keras_bigdata.storage.files import File
 from keras_bigdata.storage.retries import without_pauses
 
 _SLAB_BYTES = 8 << 20
@@ -29,6 +27,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     for dataset in find_datasets(arguments.paths, options_of(arguments)):
         keys = [key for key in dataset.keys(arguments.key) if not dataset.is_single_value(key)]
         arrays = [_Check(dataset, key).run(arguments.uneven) for key in keys]
+        for key, files in () if arguments.key else dataset.other_keys().items():
+            arrays.append(_Check(Dataset(files, dataset.options), key).run(arguments.uneven))
         error = dataset.problem
         if not error and not keys:
             error = f"{dataset.name} holds only single values. Pass --stack if each file is one sample."
@@ -53,12 +53,13 @@ class _Check:
         with noting_warnings(warnings):
             arrays = [array._uneven() if uneven else array for array in self._open()]
             rows = sum(map(len, arrays))
-            with progress(self.key or self.dataset.name[-40:], rows, show=rows > 0) as advance:
+            with progress(printable(self.key or self.dataset.name)[-40:], rows, show=rows > 0) as advance:
                 for array in arrays:
                     for piece in array._pieces:
                         self._read(piece, array.dtype, advance)
-        if self.dataset.format == "npz":
-            self._verify_checksums()
+        for path, error in self.dataset.failed_checksums(self.key):
+            if not any(path in known for known in self.errors):
+                self.errors.append(str(error))
         counts = {"nan": self.nan.report, "inf": self.inf.report}
         faults = self.errors, warnings, self.unreadable, *(count["values"] for count in counts.values())
         return {
@@ -122,17 +123,6 @@ class _Check:
             self.unreadable.append(
                 {"file": path, "start": first, "stop": first + stop - start, "error": str(error)}
             )
-
-    def _verify_checksums(self) -> None:
-        """Training reads a stored member in place, where its checksum is never met."""
-        for path in self.dataset.files:
-            try:
-                members = npz.Members(File(path))
-                for key in members.holding(self.key):
-                    members.verify(key)
-            except DataError as error:
-                if not any(path in known for known in self.errors):
-                    self.errors.append(str(error))
 
 
 def _locate(piece: Piece, row: int) -> tuple[str | None, int]:

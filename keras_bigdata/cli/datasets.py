@@ -12,7 +12,7 @@ from typing import Any
 
 from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.arrays.opening import open_array
-from keras_bigdata.arrays.paths import expand, natural_key
+from keras_bigdata.arrays.paths import DATA_SUFFIXES, expand, natural_key
 from keras_bigdata.formats import npz
 from keras_bigdata.formats.detect import identify
 from keras_bigdata.formats.entry import Entry, pick
@@ -93,6 +93,16 @@ class Dataset:
                 keys += run
         return keys
 
+    def other_keys(self) -> dict[str, list[str]]:
+        """The keys that the first file lacks, each with the files that have it."""
+        holders, known = defaultdict(list), set(self._keys)
+        for path in self.files[1:] if any(known) else ():
+            other = Dataset([path], self.options)
+            for key in other._keys:
+                if key not in known and not other.is_single_value(key):
+                    holders[key].append(path)
+        return holders
+
     def _is_stack(self, pattern: str, run: list[str]) -> bool:
         entries = [self.entries[key] for key in run[:: len(run) // _FEWEST_STACKED]]
         if any(entry.problem for entry in entries) or len({(e.shape, e.dtype) for e in entries}) > 1:
@@ -118,6 +128,17 @@ class Dataset:
     def open(self, key: str, files: list[str] | None = None) -> DiskArray:
         return open_array(files or self.files, key or None, **self.options_for(key))
 
+    def failed_checksums(self, key: str) -> Iterator[tuple[str, DataError]]:
+        """A stored member of an .npz is read in place, where its checksum is never met."""
+        for path in self.files if self.format == "npz" else ():
+            try:
+                if npz.is_valid(file := File(path)):
+                    members = npz.Members(file)
+                    for name in members.holding(key):
+                        members.verify(name)
+            except DataError as error:
+                yield path, error
+
     def signature(self) -> Hashable:
         """What files must share to be shards of the same arrays."""
         if self.problem:
@@ -133,7 +154,7 @@ def find_datasets(paths: list[str], options: dict[str, Any], *, compare: bool = 
     Files whose names differ only in numbers belong together; with `compare`, named ones must also look alike.
     """
     datasets, named = [], []
-    for path in (folder for given in paths for folder in _subfolders(given) or [given]):
+    for path in (folder for given in paths for folder in _folders(given, options) or [given]):
         if os.path.isfile(os.path.expanduser(path)):
             named.append(os.path.expanduser(path))
             continue
@@ -155,12 +176,25 @@ def find_datasets(paths: list[str], options: dict[str, Any], *, compare: bool = 
     return datasets
 
 
-def _subfolders(path: str) -> list[str]:
-    """What a folder that has no files of its own stands for, such as the output of repack."""
-    folder = os.path.expanduser(path)
-    names = sorted(os.listdir(folder), key=natural_key) if os.path.isdir(folder) else []
-    inside = [os.path.join(folder, name) for name in names if not name.startswith(".")]
-    return inside if all(map(os.path.isdir, inside)) else []
+def _folders(path: str, options: dict[str, Any]) -> list[str]:
+    """The folders with data at and below `path`. One that cannot be listed is kept, to be reported."""
+    top, seen = os.path.expanduser(path), set()
+    found: list[str] = []
+    if not os.path.isdir(top):
+        return found
+    for folder, inner, _ in os.walk(top, onerror=lambda e: found.append(e.filename), followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            inner.clear()
+            continue
+        seen.add(real)
+        inner[:] = sorted((name for name in inner if not name.startswith((".", "__"))), key=natural_key)
+        with suppress(DataError):
+            files = expand(folder)
+            # Below the top, a folder of logs or pictures is not what was asked about.
+            named = folder == top or any(_suffix(file) in DATA_SUFFIXES for file in files)
+            if named or "dtype" in options or Dataset(files[:1], {}).format not in (None, "raw"):
+                found.append(folder)
+    return found
 
 
 def _tables_in(path: str) -> list[str]:

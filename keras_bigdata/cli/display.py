@@ -20,7 +20,7 @@ class Display:
 
     def line(self, text: str = "", style: str | None = None) -> None:
         # Never folded, so that a path or a line of Python can be copied whole.
-        self._console.print(_printable(text), style=style, soft_wrap=True)
+        self._console.print(printable(text), style=style, soft_wrap=True)
 
     def heading(self, dataset: dict[str, Any]) -> None:
         about = (
@@ -42,11 +42,11 @@ class Display:
         for column in columns:
             table.add_column(column, overflow="fold")
         for row in rows:
-            table.add_row(*map(_printable, row))
+            table.add_row(*map(printable, row))
         if table.row_count:
             self._console.print(table)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Without control characters, through which a file could drive the terminal."""
     return "".join(sign if sign.isprintable() else ascii(sign)[1:-1] for sign in text)

@@ -5,8 +5,10 @@ import json
 import math
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from numpy.lib.recfunctions import repack_fields
 from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.arrays.opening import open_array
 from keras_bigdata.arrays.pairing import align
-from keras_bigdata.arrays.paths import expand
+from keras_bigdata.arrays.paths import expand, natural_key
 from keras_bigdata.cli import moving
 from keras_bigdata.cli.datasets import Dataset, noting_warnings, options_of
 from keras_bigdata.cli.destination import Destination
@@ -40,7 +42,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     destination.require_vacant()
     report: dict[str, Any] = {"ok": True, "out": arguments.out, "skipped": [], "warnings": []}
     with noting_warnings(report["warnings"]):
-        sources = _open_sources(arguments, report["skipped"])
+        read: list[tuple[Dataset, str]] = []
+        sources = _open_sources(arguments, report["skipped"], read)
         for array in sources.values():
             # An HDF5 link can lead to a file that no path on the command line names.
             destination.keep_clear_of({*array.files, *(p.file.location for p in array._pieces if p.file)})
@@ -49,6 +52,10 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         size = sum(job.shape[0] * job.row_bytes for job in jobs)
         destination.require_room(int(size * _OVERHEAD) + scratch * arguments.shuffle + (1 << 20))
         shard_rows = max(arguments.shard_size // max(job.row_bytes or 1 for job in jobs), 1)
+        # The copy has no checksum, so damage that is missed here could never be found.
+        for dataset, key in read:
+            for _, error in dataset.failed_checksums(key):
+                raise error
         with destination.draft() as draft:
             for job in jobs:
                 job.write(draft, shard_rows)
@@ -60,11 +67,14 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     return {**report, "verified": True, "arrays": [job.report(arguments.out) for job in jobs]}
 
 
-def _open_sources(arguments: argparse.Namespace, skipped: list[str]) -> dict[str, DiskArray]:
-    """The arrays to write, by the name that each will have."""
+def _open_sources(
+    arguments: argparse.Namespace, skipped: list[str], read: list[tuple[Dataset, str]]
+) -> dict[str, DiskArray]:
+    """The arrays to write, by the name that each will have. Their keys are added to `skipped` or `read`."""
     dataset = Dataset([file for path in arguments.paths for file in expand(path)], options_of(arguments))
     if dataset.problem:
         raise DataError(dataset.problem)
+    _note_order(arguments.paths)
     keys = dataset.keys(arguments.key)
     skipped += [key for key in keys if dataset.is_single_value(key)]
     arrays: dict[str, DiskArray] = {}
@@ -76,20 +86,22 @@ def _open_sources(arguments: argparse.Namespace, skipped: list[str]) -> dict[str
             name += "_"
         arrays[name] = array
 
-    for key in keys:
-        if key not in skipped:
-            add(key, dataset.open(key))
+    read += [(dataset, key) for key in keys if key not in skipped]
+    for _, key in read:
+        add(key, dataset.open(key))
     if not arrays:
         raise DataError(f"{dataset.name} holds only single values. Pass --stack if each file is one sample.")
-    if (arguments.shuffle or arguments.labels) and len({len(array) for array in arrays.values()}) > 1:
-        lengths = ", ".join(f"{name} has {len(array):,}" for name, array in arrays.items())
+    if arguments.astype and len(arrays) > 1 and not arguments.key:
         raise DataError(
-            f"The arrays of {dataset.name} cannot be kept in step, since their rows differ in number: "
-            f"{lengths}. Pick those that belong together with --key."
+            f"--astype would cast every array of {dataset.name}, labels too: {', '.join(arrays)}. Name those "
+            "to cast with --key, and give labels that keep their type with --labels and --labels-key."
         )
+    if arguments.shuffle or arguments.labels:
+        _require_same_rows(dataset, arrays)
     if arguments.labels:
         described = {"dtype": arguments.labels_dtype, "shape": arguments.labels_shape}
         add(arguments.labels_key or "y", open_array(arguments.labels, arguments.labels_key, **described))
+        read.append((Dataset(expand(arguments.labels), {}), arguments.labels_key or "*"))
     elif arguments.labels_key or arguments.labels_dtype or arguments.labels_shape:
         raise DataError("--labels is missing. Give the labels' path, or --key for an array beside the data.")
     if arguments.shuffle or arguments.labels:
@@ -98,6 +110,31 @@ def _open_sources(arguments: argparse.Namespace, skipped: list[str]) -> dict[str
         count = len(next(iter(arrays.values())))
         add("source_row", DiskArray([_RowNumbers(None, (count,), np.dtype(np.int64))]))
     return arrays
+
+
+def _require_same_rows(dataset: Dataset, arrays: dict[str, DiskArray]) -> None:
+    """Labels of shape (1, n) pass, as they do in a Loader."""
+    if len({len(array) for array in arrays.values()}) > 1:
+        try:
+            align(arrays)
+        except DataError as error:
+            lengths = ", ".join(f"{name} has {len(array):,}" for name, array in arrays.items())
+            raise DataError(
+                f"The arrays of {dataset.name} cannot be kept in step, since their rows differ in number: "
+                f"{lengths}. Pick those that belong together with --key."
+            ) from error
+
+
+def _note_order(paths: list[str]) -> None:
+    for first, second in pairwise(paths):
+        alike = re.sub(r"\d+", "", first) == re.sub(r"\d+", "", second)
+        if alike and natural_key(first) > natural_key(second):
+            warnings.warn(
+                f"{first} was taken before {second}, as given. If the shell put them so, quote the glob: "
+                "labels in a single file match only the order that they were written for.",
+                stacklevel=1,
+            )
+            return
 
 
 class _RowNumbers(Piece):

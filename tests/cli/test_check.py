@@ -99,6 +99,32 @@ def test_shards_of_different_shape_and_unwritten_chunks_fail(command):
         assert code == 1 and cause in text and "Problems found" in text
 
 
+def test_folders_below_one_that_has_files_are_read_too(command):
+    Path("data/train/cat").mkdir(parents=True)
+    Path("data/pictures").mkdir()
+    Path("data/pictures/a.jpg").write_bytes(b"\xff\xd8")
+    Path("data/train/again").symlink_to("..")
+    Path("data/labels.csv").write_text("file,class\na.npy,cat\n")
+    with h5py.File("data/train/cat/a.odd", "w") as file:
+        file["x"] = np.full(3, np.nan)
+    code, report = command("check data --json")
+    assert code == 1 and [each["name"] for each in report["datasets"]] == ["data", "data/train/cat"]
+    assert report["datasets"][1]["arrays"][0]["nan"]["values"] == 3
+
+
+def test_a_key_that_the_first_file_lacks_is_read(command):
+    np.savez("part_1.npz", x=X)
+    np.savez("part_2.npz", x=X, extra=np.full(2, np.inf))
+    code, arrays = checked(command, ".")
+    assert code == 1 and arrays["x"]["ok"] and arrays["extra"]["inf"]["values"] == 2
+
+
+def test_names_are_printed_as_they_are(command):
+    np.save("a.npy", {"x{0}{a}": Y, "[/b]": Y, "\x1b[2J": Y})
+    code, text = command("check a.npy")
+    assert code == 0 and text.count("x{0}{a}") == text.count("[/b]") == 3 and "\x1b" not in text
+
+
 def test_samples_of_uneven_length_pass_only_when_that_is_meant(command):
     for number in (1, 2, 3):
         np.save(f"clip_{number}.npy", X[:number])

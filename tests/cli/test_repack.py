@@ -94,6 +94,30 @@ def test_one_file_a_sample_with_labels_joined_from_a_table(command, out):
     assert names == ["cat", "dog", "é"] and np.array_equal(written(out, "x"), X[:3])
 
 
+def test_the_order_of_a_shell_is_kept_and_pointed_out(command, source):
+    report = command("repack data/part_10.npz data/part_2.npz -o fast --json")[1]
+    assert "part_10.npz was taken before data/part_2.npz" in report["warnings"][0]
+    assert np.array_equal(written("fast", "x"), np.concatenate([X[350:], X[100:350]]))
+    assert command("repack data/part_2.npz data/part_10.npz -o other --json")[1]["warnings"] == []
+
+
+def test_labels_in_one_row_are_shuffled_with_their_samples(command):
+    np.savez("a.npz", x=X, y=np.arange(600)[None])
+    assert command("repack a.npz -o fast --shuffle")[0] == 0
+    assert np.array_equal(written("fast", "x"), X[written("fast", "y")])
+
+
+@pytest.mark.parametrize("line", ["bad.npz", "x.npy --labels bad.npz"])
+def test_a_source_that_fails_its_checksum_is_not_copied(command, line):
+    np.save("x.npy", X)
+    np.savez("bad.npz", y=np.zeros((600, 20)))
+    with open("bad.npz", "r+b") as file:
+        file.seek(5000)
+        file.write(b"\1")
+    code, text = command(f"repack {line} -o fast")
+    assert code == 1 and "CRC" in text and not os.path.exists("fast")
+
+
 def test_odd_keys_and_types(command):
     records = np.zeros(4, np.dtype([("a", "u1"), ("b", ">f8")], align=True))
     records["b"] = [1, 2, np.nan, 4]
@@ -117,6 +141,7 @@ def test_odd_keys_and_types(command):
         ("linking.h5 -o taken.h5 --overwrite", "overlaps the source"),
         ("taken.h5 -o fast --shuffle", "cannot be kept in step"),
         ("data --labels taken.h5 --labels-key b -o fast", "600"),
+        ("data --astype float16 -o fast", "labels too"),
         ("ragged.npy -o fast", "varying size"),
     ],
 )
