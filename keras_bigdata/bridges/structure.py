@@ -7,6 +7,8 @@ from typing import Any
 def map_leaves(function: Callable[..., Any], *batches: Any, lists: type = list) -> Any:
     """`function` of the matching leaves of equally built batches, built alike. Lists become `lists`."""
     first = batches[0]
+    if first is None:
+        return None
     if isinstance(first, Mapping):
         return {key: map_leaves(function, *(batch[key] for batch in batches), lists=lists) for key in first}
     if not isinstance(first, tuple | list):

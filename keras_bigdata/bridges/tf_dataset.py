@@ -20,7 +20,6 @@ else:
 
 __all__ = ["dataset"]
 
-
 # TensorFlow does not say when an iterator is dropped, so only the latest loops are kept.
 _LIVE_LOOPS = 16
 
@@ -47,7 +46,7 @@ class _Loops:
                 f"{_LIVE_LOOPS} loops over this dataset began after this one. Start a new one."
             )
         arrays: list[np.ndarray] = []
-        map_leaves(lambda spec, leaf: spec and arrays.append(_checked(leaf, spec)), self._spec, next(loop))
+        map_leaves(lambda spec, leaf: arrays.append(_checked(leaf, spec)), self._spec, next(loop))
         return arrays
 
 
@@ -56,7 +55,7 @@ def dataset(loader: "Loader") -> "tf.data.Dataset":
     spec = _element_spec(loader)
     loops = _Loops(loader, spec)
     dtypes: list[tf.DType] = []
-    map_leaves(lambda part: part and dtypes.append(part.dtype), spec)
+    map_leaves(lambda part: dtypes.append(part.dtype), spec)
 
     @tf.autograph.experimental.do_not_convert
     def steps(_: Any) -> Any:
@@ -72,7 +71,7 @@ def dataset(loader: "Loader") -> "tf.data.Dataset":
             tensor.set_shape(part.shape)
             return tensor
 
-        return map_leaves(lambda part: part and shaped(part), spec)
+        return map_leaves(shaped, spec)
 
     once = tf.data.Dataset.range(1)
     nothing = once.flat_map(tf.autograph.experimental.do_not_convert(lambda zero: once.take(zero)))
@@ -97,8 +96,6 @@ def _element_spec(loader: "Loader") -> Any:
     uneven = iter([array.dtype == object for array in loader._data.arrays.values()])
 
     def spec(*leaves: Any) -> Any:
-        if leaves[0] is None:
-            return None
         if isinstance(leaves[0], tf.RaggedTensor | tf.SparseTensor):
             raise TypeError("to_tf() takes dense arrays. Make ragged or sparse tensors in a later .map().")
         arrays = [np.asarray(leaf) for leaf in leaves]
