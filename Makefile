@@ -30,6 +30,7 @@ bench: $(VENV)/bench.stamp
 	$(BIN)/python benchmarks/bridges.py
 	$(BIN)/python benchmarks/images.py
 	$(BIN)/python benchmarks/series.py
+	$(BIN)/python benchmarks/stack.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
