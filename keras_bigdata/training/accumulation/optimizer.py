@@ -1,5 +1,6 @@
 """The optimizer wrapper."""
 
+import inspect
 from collections.abc import Iterable
 from numbers import Integral
 from typing import Any, Literal
@@ -88,6 +89,11 @@ class GradientAccumulation(LossScaleOptimizer):
                 "GradientAccumulation must be the outermost optimizer, and does the loss scaling itself. "
                 "Use GradientAccumulation(LossScaleOptimizer(optimizer), steps), or set "
                 "loss_scale_factor on the inner optimizer."
+            )
+        if hasattr(self, "inner_optimizer") and name in _settings(type(self.inner_optimizer)):
+            raise ValueError(
+                f"Setting {name} on GradientAccumulation would have no effect. "
+                f"Set optimizer.inner_optimizer.{name}."
             )
         super().__setattr__(name, value)
 
@@ -204,6 +210,12 @@ class GradientAccumulation(LossScaleOptimizer):
                 f"format {FORMAT}. Upgrade keras-bigdata, or load the model with compile=False."
             )
         return cls(keras.optimizers.deserialize(config.pop("optimizer"), custom_objects), **config)
+
+
+def _settings(kind: type[Any]) -> set[str]:
+    """What an optimizer of this class is made with, apart from what the wrapper has or passes on."""
+    names = {name for each in (kind, Optimizer) for name in inspect.signature(each).parameters}
+    return names - {"name", "learning_rate"}
 
 
 def _plain_optimizer(identifier: Any) -> Any:

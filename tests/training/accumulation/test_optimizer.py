@@ -199,6 +199,8 @@ def test_bad_steps(steps):
         (lambda: accumulating().apply([tensor([1])]), "Pass the variables"),
         (lambda: accumulating().apply([tensor([1])] * 2, [variable([1])]), "2 gradients for 1"),
         (lambda: accumulating().apply([None], [variable([1])]), "Every gradient is None"),
+        (lambda: setattr(accumulating(), "clipnorm", 1.0), "Set optimizer.inner_optimizer.clipnorm"),
+        (lambda: setattr(accumulating(loss_scale=True), "momentum", 0.5), "inner_optimizer.momentum"),
         (lambda: accumulating().set_weights([]), "optimizer.build"),
     ],
 )
