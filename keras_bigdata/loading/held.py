@@ -15,6 +15,7 @@ from keras_bigdata.storage.gather import copy_rows
 from keras_bigdata.storage.tally import tally
 
 _EMPTY, _LOADING, _BROKEN, _LOADED = range(4)
+_RECHECK_S = 1.0
 
 
 class Held:
@@ -38,7 +39,9 @@ class Held:
         after_fork(self)
 
     def _after_fork(self) -> None:
-        self._changed = threading.Condition()
+        # Entered directly: Ctrl-C inside the condition's own __enter__ would leave it held.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._states[self._states == _LOADING] = _EMPTY
         self._missing = int(np.count_nonzero(self._states != _LOADED))
 
@@ -60,8 +63,9 @@ class Held:
     def _await(self, lots: np.ndarray) -> None:
         self.load(lots.tolist())
         began = time.perf_counter()
-        with self._changed:
-            self._changed.wait_for(lambda: not (self._states[lots] == _LOADING).any())
+        with self._lock:
+            while (self._states[lots] == _LOADING).any():
+                self._changed.wait(_RECHECK_S)
         tally().idle_s += time.perf_counter() - began
 
     def load(self, lots: Iterable[int]) -> None:
@@ -72,7 +76,7 @@ class Held:
         for lot in lots:
             claimed, outcome = False, _EMPTY
             try:
-                with self._changed:
+                with self._lock:
                     if claimed := self._states[lot] == _EMPTY:
                         self._states[lot] = _LOADING
                 if claimed:
@@ -83,14 +87,15 @@ class Held:
                 return
             finally:
                 if claimed:
-                    with self._changed:
-                        self._states[lot] = outcome
+                    # Before any call, where Ctrl-C could strike and leave the lot claimed for good.
+                    self._states[lot] = outcome
+                    with self._lock:
                         self._missing -= outcome == _LOADED
                         self._changed.notify_all()
 
     def try_again(self) -> None:
         """Give the lots that could not be loaded another chance."""
-        with self._changed:
+        with self._lock:
             self._states[self._states == _BROKEN] = _EMPTY
 
     def _read(self, ranges: slice) -> None:

@@ -78,6 +78,13 @@ class Maker:
         self.readers.close(wait=wait)
         self.callers.close(wait=wait)
 
+    def replace_threads(self) -> None:
+        """After Ctrl-C, which can leave a future locked and the thread that would complete it stuck."""
+        old = self.readers, self.callers
+        self.readers, self.callers = (Threads(pool.count) for pool in old)
+        for pool in old:
+            pool.close(wait=False)
+
     def rows(self, pass_number: int, offset: int) -> np.ndarray:
         """The rows of the batch at `offset`."""
         return self.order.rows(pass_number, offset, min(offset + self.schedule.step, self.schedule.rows))

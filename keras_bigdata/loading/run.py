@@ -75,12 +75,16 @@ class Run:
                 stream = Stream(self.maker, number, offset)
             try:
                 batch = stream.next(remaining)
-            except BaseException as error:
+            except Exception:
                 stream.close()
-                if stream.maker is self._maker or not isinstance(error, Exception):
+                if stream.maker is self._maker:
                     raise
                 # Another thread closed the loader under this batch. As after any close, it opens again.
                 return self.batch(point, remaining)
+            except BaseException:
+                stream.maker.replace_threads()
+                stream.close()
+                raise
             if stream.offset < stream.end:
                 self._stream = stream
         self.meter.samples += self.order.schedule.size_at(offset)
@@ -111,9 +115,9 @@ class Run:
     def _described_rows(self) -> dict[str, Any]:
         return states.describe_rows(self.rows, self.balance)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self, *, saving: bool = True) -> dict[str, Any]:
         return {
-            "data": states.describe_data(self.store),
+            "data": states.describe_data(self.store, saving=saving),
             "rows": self._described_rows,
             "class_names": None if self.labels is None else list(self.labels.names),
             "options": states.describe_options(self.options),
@@ -123,7 +127,7 @@ class Run:
     def load(self, state: Any, *, steps: tuple[int | None, ...] = ()) -> None:
         """Seek to `state`. If `steps` is given, its epochs must have had that length."""
         shuffle, progress = states.read_state(state, self.progress)
-        found = states.differences(state, self.describe(), self.store)
+        found = states.differences(state, self.describe(saving=False), self.store)
         free = self.options.shuffle is True and {shuffle.kind, self.shuffle.kind} <= {"global", "window"}
         if not found and shuffle.kind != self.shuffle.kind and not free:
             found.append(f"the shuffle was {shuffle.kind!r} and is now {self.shuffle.kind!r}")

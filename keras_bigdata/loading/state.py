@@ -17,6 +17,7 @@ from keras_bigdata.order.balance import Balance
 from keras_bigdata.order.schedule import Point
 from keras_bigdata.order.tables import Rows, at, slices
 from keras_bigdata.storage.errors import DataError
+from keras_bigdata.storage.retries import ReadFault
 
 FORMAT, VERSION = "keras_bigdata.loader", 1
 
@@ -53,10 +54,10 @@ def _feed(total: Any, value: Any) -> None:
         total.update(value.astype(value.dtype.newbyteorder("<"), copy=False).tobytes())
 
 
-def _describe_array(store: Store, array: DiskArray) -> dict[str, Any]:
+def _describe_array(store: Store, array: DiskArray, *, read: bool = True) -> dict[str, Any]:
     count, values = len(array), None
     # Indexing somebody's array-like may be slow or have effects, so only files and ndarrays are sampled.
-    if array.files or all(isinstance(piece, Values) for piece in array._pieces):
+    if read and (array.files or all(isinstance(piece, Values) for piece in array._pieces)):
         whole = count * array._row_bytes <= _WHOLE_BYTES and len(array.files) <= 1000
         rows = np.arange(count) if whole else np.arange(_SAMPLED_ROWS) * (count - 1) // (_SAMPLED_ROWS - 1)
         values = digest(store.take(array, part) for part in ([rows] if whole else rows[:, None]))
@@ -69,10 +70,16 @@ def _describe_array(store: Store, array: DiskArray) -> dict[str, Any]:
     }
 
 
-def describe_data(store: Store) -> dict[str, Any]:
+def describe_data(store: Store, *, saving: bool) -> dict[str, Any]:
     """What tells this data from other data. Paths are left out, so that the files may move."""
     if store.description is None:
-        store.description = {name: _describe_array(store, array) for name, array in store.arrays.items()}
+        try:
+            store.description = {name: _describe_array(store, array) for name, array in store.arrays.items()}
+        except ReadFault:
+            if not saving:
+                raise
+            # A drive that has just failed is a good reason to save one's place.
+            return {name: _describe_array(store, array, read=False) for name, array in store.arrays.items()}
     return store.description
 
 

@@ -37,7 +37,9 @@ class Threads:
         _pools.add(self)
 
     def _after_fork(self) -> None:
-        self._changed = threading.Condition()
+        # Entered directly: Ctrl-C inside the condition's own __enter__ would leave it held.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._tasks: deque[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]] = deque()
         self._threads: set[threading.Thread] = set()
         self._idle = 0
@@ -51,7 +53,7 @@ class Threads:
         if not self.count:
             _run(future, function, args, Exception)
             return future
-        with self._changed:
+        with self._lock:
             self._closing = False
             self._tasks.append((future, function, args))
             if len(self._tasks) > self._idle and len(self._threads) < self.count:
@@ -64,7 +66,7 @@ class Threads:
 
     def _work(self) -> None:
         while True:
-            with self._changed:
+            with self._lock:
                 self._idle += 1
                 self._changed.wait_for(lambda: self._tasks or self._closing, _IDLE_S)
                 self._idle -= 1
@@ -77,7 +79,7 @@ class Threads:
 
     def close(self, *, wait: bool = True) -> None:
         """Drop the tasks that have not started and end the threads. A later task starts new ones."""
-        with self._changed:
+        with self._lock:
             self._closing = True
             dropped, self._tasks = self._tasks, deque()
             threads = self._threads - {threading.current_thread()}

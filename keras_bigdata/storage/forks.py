@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any, Protocol
 
 
@@ -41,8 +42,11 @@ class Lock:
     def __reduce__(self) -> tuple[Any, ...]:
         return Lock, ()
 
-    def __enter__(self) -> None:
-        self._lock.acquire()
+    # `with` gets the lock's own methods: Ctrl-C could strike inside a Python one, and leave it held.
+    @property
+    def __enter__(self) -> Callable[[], object]:
+        return self._lock.__enter__
 
-    def __exit__(self, *exception: object) -> None:
-        self._lock.release()
+    @property
+    def __exit__(self) -> Callable[..., None]:
+        return self._lock.__exit__

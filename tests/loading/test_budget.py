@@ -1,6 +1,7 @@
 """What is held at once, and how often a block is read."""
 
 import gc
+import threading
 import tracemalloc
 import weakref
 from itertools import islice
@@ -40,10 +41,12 @@ def bytes_read(loader):
 def held_bytes(monkeypatch):
     """At each load, the size of all the windows that are alive and have been loaded into."""
     sizes, alive, read = [], weakref.WeakSet(), Held._read
+    counting = threading.Lock()
 
     def watched(held, ranges):
-        alive.add(held)
-        sizes.append(sum(each._values.nbytes for each in alive))
+        with counting:
+            alive.add(held)
+            sizes.append(sum(each._values.nbytes for each in alive))
         read(held, ranges)
 
     monkeypatch.setattr(Held, "_read", watched)

@@ -108,6 +108,23 @@ def test_a_dead_drive_is_reported_after_few_pauses_and_held_rows_return_with_it(
     assert sorted(flat(loader)) == list(range(5000))
 
 
+@needs_preadv
+def test_a_state_can_be_saved_while_the_drive_is_down(tmp_path, disk):
+    sources = write_shards(tmp_path, [50, 50])
+    loader, resumed = (kbd.Loader(*sources, batch_size=10) for _ in range(2))
+    loop = iter(loader)
+    next(loop)
+
+    def dead(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    disk.fault = dead
+    state = loader.state_dict()
+    disk.fault = lambda *_: None
+    resumed.load_state_dict(state)
+    assert ids(resumed) == [loader.indices(i).tolist() for i in range(1, 10)]
+
+
 def truncate(path):
     os.truncate(path, 200)
 
