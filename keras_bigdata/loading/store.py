@@ -20,6 +20,7 @@ from keras_bigdata.storage.forks import Lock
 
 _SMALLEST_LOT_BYTES = 64 << 10
 _WINDOW_LOT_BYTES = 4 << 20
+_FEWEST_CACHED = 4
 
 Holdings = dict[str, Held]
 
@@ -143,6 +144,16 @@ class Store:
     def has_idle_windows(self) -> bool:
         """Whether room is set aside for windows that no loop is using."""
         return self._window_pool.capacity > 0 and all(known() is None for known in self._feeds)
+
+    def reserve_cache(self) -> None:
+        """Take back the room of idle windows, if they have left the cache too little for a few blocks."""
+        needed = _FEWEST_CACHED * sum(self.arrays[name]._block_bytes for name in self._windowed)
+        with self._lock:
+            if self.cache.capacity < needed and self.has_idle_windows():
+                self._windows.clear()
+                self._window_pool.clear()
+                self._window_pool.capacity = 0
+                self.cache.resize(self._room)
 
     def window(self, key: Hashable, starts: np.ndarray, stops: np.ndarray, allowed: int) -> Holdings:
         """The ranges of a window, for the arrays that are not held whole. The latest are kept for a restart."""

@@ -46,6 +46,8 @@ class Stream:
         self._finishing: Ahead[int, Batch] = Ahead()
         self._processes = maker.processes()
         self._windows = WindowFeed(maker, pass_number) if isinstance(maker.order, WindowShuffle) else None
+        if self._windows is None:
+            maker.store.reserve_cache()
         self._size = 1
         self._started = offset
         self._fit()

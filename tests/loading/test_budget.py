@@ -105,6 +105,16 @@ def test_short_epochs_and_indexing_after_a_loop_decode_each_block_once(gzip):
     assert bytes_read(whole) == stored_bytes(gzip)
 
 
+def test_file_order_decodes_each_block_once_after_windows_have_filled_the_memory(tmp_path):
+    paths = [write_gzip(tmp_path / f"{number}.h5", 4000, 16, 1000) for number in range(4)]
+    mixed = kbd.Loader(kbd.open_array(paths, "x"), mix_files=2, memory="700kB", batch_size=30)
+    in_order = mixed.with_options(shuffle=False, mix_files=None)
+    for view in (mixed, in_order, mixed):
+        before = bytes_read(view)
+        assert sum(len(x) for (x,) in view) == 16_000
+        assert bytes_read(view) - before == sum(map(stored_bytes, paths))
+
+
 def test_the_queue_counts_batches_at_their_padded_size(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         rows = file.create_dataset("x", (600,), h5py.vlen_dtype("float32"))
