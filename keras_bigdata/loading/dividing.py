@@ -1,5 +1,6 @@
 """From a split's options to a part for each row, with the checks that keep it from leaking."""
 
+import os
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
@@ -14,7 +15,7 @@ from keras_bigdata.loading.labels import Reader, classes_of, ids_of, read_codes
 from keras_bigdata.loading.slabs import where
 from keras_bigdata.order import splits
 from keras_bigdata.order.groups import groups_at_random, groups_in_order
-from keras_bigdata.order.tables import Rows, ascending, at, slices, smallest_type
+from keras_bigdata.order.tables import Rows, ascending, at, select, slices, smallest_type
 
 _KEEP_WINDOWS_APART = 'Pass groups="file" to keep each series whole, or use split(..., shuffle=False).'
 
@@ -25,6 +26,7 @@ class Division:
     def __init__(self, lead: DiskArray, arrays: Sequence[DiskArray], rows: Rows) -> None:
         self.rows = ascending(rows)
         self._lead, self._arrays, self._as_given = lead, arrays, rows
+        self._reordered = self.rows is not rows
         self._windows = [array for array in arrays if overlap(array)]
         if not isinstance(self.rows, range) and np.any(self.rows[1:] == self.rows[:-1]):
             raise ValueError(
@@ -51,18 +53,22 @@ class Division:
                 "groups, a gap or overlapping windows. Leave stratify out, or shuffle."
             )
         classes = None if strata is None else self._codes("stratify", strata, classes_of)
-        if groups is not None:
-            ids = self._groups(groups, len(shares))
-            parts = groups_at_random(ids, classes, shares, seed) if shuffle else groups_in_order(ids, shares)
-        elif classes is not None:
-            parts = splits.stratified(classes, shares, seed, shuffle=shuffle)
-        elif shuffle:
-            parts = splits.at_random(len(self.rows), shares, seed)
-        else:
-            parts = splits.in_order(len(self.rows), shares)
+        ids = None if groups is None else self._groups(groups, len(shares))
         if shuffle:
+            if ids is not None:
+                parts = groups_at_random(ids, classes, shares, seed)
+            elif classes is not None:
+                parts = splits.stratified(classes, shares, seed, shuffle=True)
+            else:
+                parts = splits.at_random(len(self.rows), shares, seed)
             self.refuse_overlap(parts, _KEEP_WINDOWS_APART)
         else:
+            if ids is not None:
+                parts = groups_in_order(self._to_view_order(ids), shares)
+            elif classes is not None:
+                parts = splits.stratified(self._to_view_order(classes), shares, seed, shuffle=False)
+            else:
+                parts = splits.in_order(len(self.rows), shares)
             parts = self._with_gaps(parts, gap)
         for part, share in enumerate(shares):
             if part not in parts:
@@ -72,6 +78,18 @@ class Division:
                     + ". Give it a larger fraction."
                 )
         return parts
+
+    def chosen(self, mask: np.ndarray, *, view_order: bool) -> Rows:
+        """Those of `rows` that a mask marks, in file order or in the order that the view has them."""
+        if view_order and self._reordered:
+            return at(self._as_given, np.flatnonzero(self._to_view_order(mask)))
+        return select(self.rows, mask)
+
+    def _to_view_order(self, values: np.ndarray) -> np.ndarray:
+        return values[np.argsort(np.argsort(self._as_given))] if self._reordered else values
+
+    def _to_file_order(self, values: np.ndarray) -> np.ndarray:
+        return values[np.argsort(self._as_given)] if self._reordered else values
 
     def refuse_overlap(self, parts: np.ndarray, remedy: str) -> None:
         """Raise if two windows that share rows are in different parts."""
@@ -83,7 +101,11 @@ class Division:
                 )
 
     def _with_gaps(self, parts: np.ndarray, gap: int) -> np.ndarray:
-        kept = splits.keep_apart(self.rows, parts, gap) if gap else parts.copy()
+        """From `parts` in the view's order to those of `rows`, less the rows that are near a cut."""
+        # In a subset that was sorted by hand, row numbers say nothing of the distance in time.
+        times = range(len(parts)) if self._reordered else self.rows
+        kept = self._to_file_order(splits.keep_apart(times, parts, gap) if gap else parts.copy())
+        parts = self._to_file_order(parts)
         for array in self._windows:
             apart = splits.keep_apart(self.rows, parts, overlap(array) + gap, array._starts)
             kept[apart == splits.LEFT_OUT] = splits.LEFT_OUT
@@ -114,10 +136,12 @@ class Division:
 
     def _codes(self, option: str, source: Any, reader: Reader) -> np.ndarray:
         """Codes for values that are given for all rows of the files, or for this view's alone."""
-        array, total = as_array(source), len(self._lead)
+        total = len(self._lead)
+        if isinstance(source, list | tuple) and len(source) in (total, len(self.rows)) and _are_names(source):
+            source = np.array(list(map(os.fspath, source)))
+        array = as_array(source)
         if len(array) == len(self.rows) != total and not array.files:
-            codes = read_codes(array, range(len(array)), reader)[1]
-            return codes if self._as_given is self.rows else codes[np.argsort(self._as_given)]
+            return self._to_file_order(read_codes(array, range(len(array)), reader)[1])
         if len(array) != total and not array.files:
             raise ValueError(
                 f"{option}= has {len(array):,} values, but this loader has {len(self.rows):,} rows. "
@@ -126,3 +150,10 @@ class Division:
         if not any(array is own for own in self._arrays):
             array = align({"x": self._lead, option: array})[option]
         return read_codes(array, self.rows, reader)[1]
+
+
+def _are_names(values: Sequence[Any]) -> bool:
+    """Whether a text for each row is its id, such as the recording that it came from, or a file of ids."""
+    if not all(isinstance(value, str | os.PathLike) for value in values):
+        return False
+    return len(set(values)) < len(values) or not any(map(os.path.isfile, values))

@@ -1,9 +1,13 @@
 """Labels as classes: integers, text, one-hot rows and (n, 1) columns alike."""
 
+import datetime
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import PurePath
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 
@@ -108,7 +112,7 @@ def ids_of(batch: np.ndarray) -> np.ndarray:
         )
     values = batch.reshape(len(batch))
     if values.dtype.kind in "OT":
-        items = [_plain(item) for item in values.tolist()]
+        items = [_spelt(_plain(item)) for item in values.tolist()]
         kind = str if items and isinstance(items[0], str) else (int, float)
         _refuse(
             np.array([not isinstance(item, kind) for item in items], bool),
@@ -195,6 +199,12 @@ def _plain(item: Any) -> Any:
     if isinstance(item, np.generic):
         item = item.item()
     return item.decode("utf-8", "backslashreplace") if isinstance(item, bytes) else item
+
+
+def _spelt(item: Any) -> Any:
+    """Days, paths and pandas's periods and bins as text. NaT, which differs from itself, is no id."""
+    named = isinstance(item, datetime.date | PurePath | UUID) or type(item).__name__ in ("Period", "Interval")
+    return str(item) if named and operator.eq(item, item) else item
 
 
 def _checked(class_names: Any) -> list[Any]:

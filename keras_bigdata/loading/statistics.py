@@ -31,17 +31,21 @@ def statistics(data: Any, axis: Axis = None, *, ddof: int = 0, verbose: bool = T
     >>> stats = kbd.statistics(train, axis=(0, 1, 2))
     >>> keras.layers.Normalization(mean=stats.mean, variance=stats.variance)
     """
+    places = None
     if not hasattr(data, "_course"):
         sources: dict[str, Any] = {}
         names = name_leaves(data, "data", sources)
         sums = _of_arrays(map_nest(lambda name: as_array(sources[name]), names), None, axis, verbose)
     elif type(data).__getitem__ is Loader.__getitem__ and data._options.transform is None:
         arrays = map_nest(data._data.arrays.__getitem__, data._data.nest[0])
-        sums = _of_arrays(arrays, ascending(data._rows), axis, verbose)
+        rows = ascending(data._rows)
+        sums = _of_arrays(arrays, rows, axis, verbose)
+        if rows is not data._rows:
+            places = np.argsort(np.argsort(data._rows))
     else:
         sharded = isinstance(data, Loader) and data._options.world_size > 1
         sums = _of_batches(data._view(rank=0, world_size=1) if sharded else data, axis, verbose)
-    return map_nest(lambda one: one.result(ddof), sums)
+    return map_nest(lambda one: one.result(ddof, places), sums)
 
 
 def _of_arrays(arrays: Any, rows: Rows | None, axis: Axis, verbose: bool) -> Any:
@@ -93,15 +97,15 @@ class _Sums:
             self._parts.append(Moments(axes))
         self._parts[-1].add(batch)
 
-    def result(self, ddof: int) -> Statistics:
+    def result(self, ddof: int, places: np.ndarray | None) -> Statistics:
+        """`places` puts results for each sample, which were read in file order, in a subset's order."""
         first, *others = results = [part.result() for part in self._parts or [Moments(())]]
         if any(other.count != first.count for other in others):
             raise ValueError("The samples differ in length, so no one count fits them. Add 0 to axis=.")
-        if others:
+        if 0 not in self._parts[0].axis:
             fields = ("mean", "variance", "min", "max")
-            first = Statistics(
-                first.count, *(np.concatenate([vars(r)[name] for r in results]) for name in fields)
-            )
+            joined = (np.concatenate([vars(r)[name] for r in results]) for name in fields)
+            first = Statistics(first.count, *(one if places is None else one[places] for one in joined))
         if not 0 <= ddof < first.count:
             raise ValueError(f"ddof={ddof!r} must be from 0 to below the count, which is {first.count:,}.")
         return replace(first, variance=first.variance * (first.count / (first.count - ddof)))

@@ -60,7 +60,7 @@ class Views:
 
         `stratify=True` gives each part its share of every class; an array stratifies by other values.
         `groups` is "file" or an id for each row, and keeps each group in one part. `shuffle=False` cuts in
-        file order, and then `gap` leaves out that many rows before each cut.
+        file order, or in a subset's own, and then `gap` leaves out that many rows before each cut.
 
         >>> train, val, test = loader.split([0.8, 0.1, 0.1], stratify=True, groups=patient_ids)
         """
@@ -71,7 +71,8 @@ class Views:
         division = self._division()
         parts = division.parts(shares, self._strata(stratify), groups, shuffle=shuffle, gap=gap, seed=seed)
         return tuple(
-            self._part(select(division.rows, parts == part), part == 0) for part in range(len(shares))
+            self._part(division.chosen(parts == part, view_order=not shuffle), part == 0)
+            for part in range(len(shares))
         )
 
     def folds(

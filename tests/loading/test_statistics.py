@@ -120,3 +120,10 @@ def test_it_feeds_a_normalization_layer():
 def test_what_cannot_be_measured(data, options, message):
     with pytest.raises(ValueError, match=message):
         kbd.statistics(data, **options)
+
+
+@pytest.mark.parametrize("transform", [None, lambda x: (x,)])
+def test_figures_for_each_sample_come_in_a_subsets_order(transform):
+    x, rows = np.random.default_rng(0).normal(size=(50, 3)), [7, 49, 0, 7, 21]
+    found = kbd.statistics(kbd.Loader(x, transform=transform).subset(rows), axis=1, verbose=False)
+    np.testing.assert_allclose([found.mean, found.std], [x[rows].mean(axis=1), x[rows].std(axis=1)])

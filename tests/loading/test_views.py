@@ -1,4 +1,7 @@
+from pathlib import Path
+
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -183,3 +186,42 @@ def test_only_labels_are_read(tmp_path):
     assert len(train.balanced()) == 5 and len(train.class_weights()) == 3
     with pytest.raises(kbd.DataError):
         train[0]
+
+
+def test_a_chronological_split_follows_a_subset_that_was_sorted_by_time():
+    by_time = np.random.default_rng(0).permutation(100)
+    time = np.argsort(by_time)
+    view = numbered(time % 2, shuffle=False).subset(by_time)
+
+    def times(**options):
+        return [time[served(part)].tolist() for part in view.split([0.8, 0.2], shuffle=False, **options)]
+
+    past, future = list(range(80)), list(range(80, 100))
+    assert times() == times(stratify=True) == times(groups=time // 10) == [past, future]
+    assert times(gap=5) == [past[:-5], future]
+
+
+DAYS = np.arange(200) // 10
+DATES = pd.Series(pd.to_datetime(DAYS, unit="D"))
+IDS = {
+    "file names": [f"day_{day}.npy" for day in DAYS],
+    "paths": [Path(f"day_{day}") for day in DAYS],
+    "column of paths": pd.Series([Path(f"day_{day}") for day in DAYS]),
+    "dates": DATES.dt.date,
+    "zoned times": DATES.dt.tz_localize("UTC"),
+    "periods": DATES.dt.to_period("D"),
+    "bins": pd.qcut(np.arange(200), 20),
+}
+
+
+@pytest.mark.parametrize("ids", IDS.values(), ids=IDS)
+def test_groups_and_strata_may_be_file_names_dates_or_bins(ids):
+    loader = numbered(LABELS)
+    grouped = np.bincount(DAYS[served(loader.split([0.8, 0.2], groups=ids)[1])])
+    assert grouped[grouped > 0].tolist() == [10] * 4
+    assert np.bincount(DAYS[served(loader.split([0.8, 0.2], stratify=ids)[1])]).tolist() == [2] * 20
+
+
+def test_a_missing_date_is_no_group():
+    with pytest.raises(kbd.DataError, match="row 10 holds NaT"):
+        numbered(LABELS).split([0.8, 0.2], groups=DATES.where(DAYS != 1).dt.date)
