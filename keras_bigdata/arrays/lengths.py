@@ -3,6 +3,8 @@
 import numpy as np
 
 from keras_bigdata.arrays.disk_array import DiskArray
+from keras_bigdata.arrays.objects import ragged_rows
+from keras_bigdata.arrays.opening import as_array
 from keras_bigdata.formats.stack import Stack
 from keras_bigdata.storage.errors import DataError
 from keras_bigdata.storage.retries import ReadFault
@@ -17,6 +19,7 @@ def for_padding(arrays: dict[str, DiskArray]) -> dict[str, DiskArray]:
     Those are the ones whose lengths vary, so a label vector of a fixed size stays as it is. If none varies,
     they are the first that could, and all of the same length.
     """
+    arrays = {name: _lists_as_arrays(array) for name, array in arrays.items()}
     uneven = {name: array._uneven() for name, array in arrays.items()}
     stacks = [name for name, array in arrays.items() if uneven[name] is not array]
     ragged = any(array.dtype == object and _holds_arrays(array) for array in arrays.values())
@@ -26,6 +29,13 @@ def for_padding(arrays: dict[str, DiskArray]) -> dict[str, DiskArray]:
     if not chosen and not ragged:
         chosen = [name for name in stacks if arrays[name].shape[1] == arrays[stacks[0]].shape[1]]
     return {name: uneven[name] if name in chosen else _steady(array) for name, array in arrays.items()}
+
+
+def _lists_as_arrays(array: DiskArray) -> DiskArray:
+    """A column of lists in memory, such as a table's tokens, as samples that can be padded."""
+    if array.dtype != object or array.ndim != 1 or array.files or not len(array):
+        return array
+    return as_array(ragged_rows(array[:])) if isinstance(array[0], list | tuple) else array
 
 
 def _holds_arrays(array: DiskArray) -> bool:

@@ -72,14 +72,19 @@ def _from_list(values: Sequence[Any]) -> np.ndarray:
     try:
         return np.array(values)
     except ValueError:
-        rows = np.empty(len(values), object)
-        for place, value in enumerate(values):
-            rows[place] = np.array(value)
-        # An empty list would be float64, and turn the whole of its batch to floats.
-        dtype = np.result_type(*{row.dtype for row in rows if row.size} or {float})
-        for place, row in enumerate(rows):
-            rows[place] = row.astype(dtype)
-        return rows
+        return ragged_rows(values)
+
+
+def ragged_rows(values: Sequence[Any]) -> np.ndarray:
+    """Lists of any lengths as an object array of arrays with one dtype."""
+    rows = np.empty(len(values), object)
+    for place, value in enumerate(values):
+        rows[place] = np.array(value)
+    # An empty list would be float64, and turn the whole of its batch to floats.
+    dtype = np.result_type(*{row.dtype for row in rows if row.size} or {float})
+    for place, row in enumerate(rows):
+        rows[place] = row.astype(dtype)
+    return rows
 
 
 def are_labels(words: Sequence[Any]) -> bool:

@@ -1,5 +1,6 @@
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 
 import keras_bigdata as kbd
@@ -97,3 +98,11 @@ def test_lengths_16_16_32_train(tmp_path):
     )
     model.compile(keras.optimizers.SGD(0.0), "mae")
     assert model.fit(sequence, verbose=0).history["loss"] == pytest.approx([(16 + 32 + 96) / 3])
+
+
+def test_a_column_of_lists_is_padded():
+    tokens = pd.Series([[4, 5], [], [6, 7, 8]])
+    (x,) = kbd.Loader(tokens, shuffle=False, pad_to=4, pad_value=-1)[0]
+    assert x.dtype == np.int64 and x.tolist() == [[4, 5, -1, -1], [-1] * 4, [6, 7, 8, -1]]
+    with pytest.raises(kbd.DataError, match="row 2 has length 3"):
+        kbd.Loader(tokens, shuffle=False, pad_to=2)[0]
