@@ -1,6 +1,7 @@
 """Is the accelerator waiting for data?"""
 
 import time
+import warnings
 import weakref
 from array import array
 from collections.abc import Callable, Iterator
@@ -18,6 +19,8 @@ from keras_bigdata.training import keras_link
 _TOLERATED_WAIT = 0.2
 #: Below this much work for a step, the time goes to handing batches over, whatever stage it is counted in.
 _LEAST_WORK_S = 0.0005
+#: Keras takes this many batches from a generator before training begins.
+_PEEKED_BATCHES = 2
 
 
 class InputMonitor(keras.callbacks.Callback):
@@ -51,6 +54,7 @@ class InputMonitor(keras.callbacks.Callback):
         self._linked = call is not None
         self._meter = (self.sequence._course() if call is None else call.course).meter
         self._compiling = True
+        self._served_before = self._meter.samples
         self._advised: set[str] = set()
         if call is not None:
             call.after_step.append(self._step_sent)
@@ -82,6 +86,12 @@ class InputMonitor(keras.callbacks.Callback):
         after = self._meter if self._after is self._before else self._after
         work = Meter(*(end - start for start, end in zip(astuple(self._before), astuple(after), strict=True)))
         seconds, idle = self._times()
+        if not self._linked and self._is_unread():
+            warnings.warn(
+                f"InputMonitor watches {self.sequence!r}, but fit has taken no batch from it, so its figures "
+                "mean nothing. Give it the sequence that fit trains on.",
+                stacklevel=2,
+            )
         if logs is not None:
             logs["samples_per_s"] = work.samples / seconds
             logs["read_mb_per_s"] = work.bytes_read / 1e6 / seconds
@@ -89,6 +99,10 @@ class InputMonitor(keras.callbacks.Callback):
             logs["rss_mb"] = psutil.Process().memory_info().rss / 1e6
         if idle / seconds > _TOLERATED_WAIT:
             self._advise(work, idle / seconds)
+
+    def _is_unread(self) -> bool:
+        served = self._meter.samples
+        return served == self._served_before and (not served or len(self._sent) > _PEEKED_BATCHES)
 
     def _times(self) -> tuple[float, float]:
         """The epoch's training time, and how much of it the model spent waiting for batches."""

@@ -121,3 +121,13 @@ def test_waiting_while_the_device_still_works_does_not_count(epoch, capsys):
 def test_the_advice_follows_the_cause(epoch, capsys, work, options, advice):
     epoch([(1, 4, 4)], work, **options)
     assert f"25% of the time, mostly because of {advice}" in capsys.readouterr().out
+
+
+def test_a_sequence_that_fit_never_reads_gets_a_warning():
+    x, y = np.zeros((8, 4)), np.zeros(8)
+    loader, model = kbd.Loader(x, y, batch_size=2), make_model()
+    options = {"callbacks": [kbd.callbacks.InputMonitor(loader)], "shuffle": False, "verbose": 0}
+    with pytest.warns(UserWarning, match="taken no batch"):
+        model.fit(x, y, batch_size=2, **options)
+    batches = (batch for _ in range(2) for batch in loader)
+    assert model.fit(batches, steps_per_epoch=6, **options).history["samples_per_s"][0] > 0
