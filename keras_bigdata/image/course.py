@@ -262,6 +262,9 @@ class MeasuringCourse(FlowCourse):
             # Folders are sorted by class, so their first batches would be no fair sample.
             self._rows = np.random.RandomState(seed).permutation(flow.n)
         flow._position.measured += len(self)
+        if not flow.shuffle and flow._index_array is None and not replaced(flow, "_set_index_array"):
+            # Scripts line predictions up with `classes[index_array]`.
+            flow._index_array = np.arange(flow.n)
 
     def order(self) -> np.ndarray:
         return self._rows

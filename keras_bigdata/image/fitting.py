@@ -19,7 +19,8 @@ def fit(generator: Any, x: Any, augment: bool, rounds: int, seed: int | None) ->
     stored.check_rank(x.shape)
     cautions.channels(x.shape, generator.data_format)
     centre, scale = generator.featurewise_center, generator.featurewise_std_normalization
-    if not (centre or scale or generator.zca_whitening):
+    # Even with nothing to find, unseeded transforms move np.random, and so decide the flows that follow.
+    if not (centre or scale or generator.zca_whitening or (augment and seed is None)):
         return
     if not len(x) or (augment and rounds < 1):
         raise ValueError("fit needs at least one image and one round.")

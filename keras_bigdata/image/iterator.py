@@ -20,6 +20,7 @@ from keras_bigdata.image.dice import Dice
 from keras_bigdata.image.feeder import Feeder, Job, Recipe
 from keras_bigdata.image.pictures import array_to_img
 from keras_bigdata.image.renderer import replaced
+from keras_bigdata.image.turns import Turns
 from keras_bigdata.loading.course import followed
 from keras_bigdata.storage import forks
 from keras_bigdata.storage.sizes import parse_bytes
@@ -74,7 +75,7 @@ class Iterator(FitLink, keras.utils.Sequence):
 
     def _start(self) -> None:
         self.lock = threading.RLock()
-        self._local = threading.local()
+        self._local, self._turns = threading.local(), Turns()
         self._feeder = Feeder(evicting=self._rereads_blocks)
         self.index_generator = self._flow_index()
 
@@ -199,14 +200,31 @@ class Iterator(FitLink, keras.utils.Sequence):
             raise ValueError(f"There is no batch {idx}: this flow has {len(self)}.")
         idx %= len(self)
         with self.lock:
-            self._reseed()
-            number, fresh = self.total_batches_seen, self.index_array is None
-            self.total_batches_seen += 1
-            if fresh:
-                self._reorder()
+            if self.seed is not None and self._turns.is_pooled():
+                number, fresh = self._pooled_turn(idx, self.seed)
+            else:
+                self._reseed()
+                number, fresh = self.total_batches_seen, self.index_array is None
+                self.total_batches_seen += 1
+                if fresh:
+                    self._reorder()
             in_turn, self._local.last = idx in (0, getattr(self._local, "last", -1) + 1), idx
             rows = self._slice(idx)
         return self._serve(rows, number, fresh, range(idx + 1, len(self)) if in_turn else ())
+
+    def _pooled_turn(self, index: int, seed: int) -> tuple[int, bool]:
+        source, turns = self._dice(), self._turns
+        if self.index_array is None:
+            source.seed(seed + self.total_batches_seen)
+            self._reorder()
+            turns.opening = source.get_state()
+        self.total_batches_seen += 1
+        number = turns.take(index, len(self))
+        if number == 0 and turns.opening is not None:
+            source.set_state(turns.opening)
+            return number, True
+        source.seed(seed + number)
+        return number, False
 
     def on_epoch_end(self) -> None:
         """Draw a new order."""

@@ -97,6 +97,7 @@ def test_predict_on_a_shuffled_flow_lines_up_with_classes_and_draws_anew(photos)
 
     augmented = ImageDataGenerator(**BUSY).flow(noise(6, 4, 4, 3), shuffle=False, seed=1)
     first, second = (model.predict(augmented, verbose=0) for _ in range(2))
+    assert augmented.index_array.tolist() == list(range(6))
     assert_same(first, next(augmented))
     assert not np.allclose(first, second)
 

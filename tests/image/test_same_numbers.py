@@ -1,5 +1,7 @@
 """The generator and its array flow against the original, over seeded random configurations."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -219,3 +221,25 @@ def test_keras_3s_private_copy_agrees_too():
             next(kind(**BUSY).flow(x, seed=1)) for kind in (image.ImageDataGenerator, ImageDataGenerator)
         )
     assert_same(ours, theirs, TOLERANCE)
+
+
+@pytest.mark.parametrize("workers", [None, 2])
+def test_indexing_from_a_pool_in_any_order_gives_the_originals_passes(workers):
+    x = noise(12, 8, 8, 3)
+    theirs = original().ImageDataGenerator(**BUSY).flow(x, batch_size=3, seed=1)
+    wanted = [theirs[index] for _ in range(2) for index in range(4)]
+    with quietly(), ThreadPoolExecutor(3) as pool:
+        ours = image.ImageDataGenerator(**BUSY).flow(x, batch_size=3, seed=1, workers=workers)
+        for number in [2, 0, 3, 1, 7, 4, 6, 5]:
+            assert_same(pool.submit(ours.__getitem__, number % 4).result(), wanted[number], TOLERANCE)
+    assert ours.total_batches_seen == 8
+
+
+def test_an_unseeded_fit_with_nothing_to_find_still_takes_its_draws():
+    def fit_then_draw(module):
+        np.random.seed(0)
+        module.ImageDataGenerator(**BUSY).fit(noise(5, 8, 8, 3), augment=True, rounds=2)
+        return np.random.rand()
+
+    ours, theirs = both(fit_then_draw)
+    assert ours == theirs
