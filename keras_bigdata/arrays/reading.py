@@ -44,6 +44,12 @@ class Reader:
         for piece in self.pieces:
             piece.close()
 
+    def __del__(self) -> None:
+        # The pool of HDF5 handles outlives the arrays, and would keep their files open.
+        for piece in self.pieces:
+            if piece.file is not None:
+                piece.file.close()
+
     def take(self, rows: np.ndarray, out: np.ndarray, cache: BlockCache) -> None:
         """Fill `out` with `rows`, a C-ordered int64 array whose values are in range."""
         if not len(rows):

@@ -8,6 +8,7 @@ from itertools import islice
 
 import h5py
 import numpy as np
+import psutil
 import pytest
 
 import keras_bigdata as kbd
@@ -159,6 +160,18 @@ def test_a_loader_whose_transform_refers_to_it_is_collected():
     del loader
     gc.collect()
     assert known() is None
+
+
+def test_a_dropped_loader_leaves_no_hdf5_file_open(tmp_path):
+    def is_open():
+        gc.collect()
+        return any(file.path == str(path.resolve()) for file in psutil.Process().open_files())
+
+    path = write_gzip(tmp_path / "a.h5", 100, 4, 10)
+    loader = kbd.Loader(kbd.open_array(path, "x"), kbd.open_array(path, "y"), workers=0)
+    assert len(flat(loader)) == 100 and is_open()
+    del loader
+    assert not is_open()
 
 
 @pytest.fixture
