@@ -54,7 +54,8 @@ class Labels:
             return
         self.names = _checked(class_names)
         self._places = {name: place for place, name in enumerate(self.names)}
-        if all(isinstance(name, str) for name in self.names) and not _is_text(self.array[:1]):
+        one_hot = 1 < len(self.names) == math.prod(self.array.shape[1:])
+        if (one_hot or all(isinstance(name, str) for name in self.names)) and not _is_text(self.array[:1]):
             # Numbers are places already, unless the names spell them out, as a table's may.
             spelt = math.prod(self.array.shape[1:]) == 1 and all(name.isdecimal() for name in self.names)
             self._places = {int(name) if spelt else place: place for place, name in enumerate(self.names)}

@@ -7,6 +7,7 @@ import unicodedata
 import warnings
 from collections.abc import Iterator
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,7 @@ def save_split(path: str | os.PathLike[str], /, **parts: Any) -> None:
     ]
     if len(set(files)) < len(files):
         raise ValueError(f"A file is opened twice in {lead._where()}, so a table cannot tell its rows apart.")
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft, open(draft, "w", newline="", encoding="utf-8") as stream:
         writer = csv.writer(stream, delimiter="\t" if os.fspath(path).lower().endswith(".tsv") else ",")
         if all(np.all(owners[first:end] == owners[first]) for _, first, end in spans):

@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, Self
@@ -130,9 +131,14 @@ class Views:
 
         >>> model.fit(train, class_weight=train.class_weights())
         """
-        found, codes = self._classes(ascending(self._rows), "class_weights()")
-        counts = count_codes(codes).tolist() if self._balance is None else self._balance.draws
-        served = {label: count for label, count in zip(found, counts, strict=True) if count}
+        rows = ascending(self._rows)
+        found, codes = self._classes(rows, "class_weights()")
+        counts = count_codes(codes)
+        if self._balance is not None:
+            # The classes may have been renumbered by with_options since the draws were set.
+            places = [bisect_left(rows, row) for row in self._balance.first_rows().tolist()]
+            counts[codes[places]] = self._balance.draws
+        served = {label: count for label, count in zip(found, counts.tolist(), strict=True) if count}
         return {label: len(codes) / (len(served) * count) for label, count in served.items()}
 
     def _classes(self, rows: Rows, purpose: str) -> tuple[list[Any], np.ndarray]:

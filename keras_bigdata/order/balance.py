@@ -32,6 +32,10 @@ class Balance:
     def __len__(self) -> int:
         return sum(self.draws)
 
+    def first_rows(self) -> np.ndarray:
+        """The lowest row of each class."""
+        return self._members[self._edges[:-1]]
+
     def describe(self) -> dict[str, Any]:
         """What the order depends on, for telling one state from another."""
         return {"draws": list(self.draws), "labels": self._digest}

@@ -95,3 +95,16 @@ def test_an_unknown_label_is_named_with_its_file_and_row_when_the_loader_is_buil
 def test_class_names_that_do_not_fit(labels, class_names, message):
     with pytest.raises(ValueError, match=message):
         kbd.Loader(np.arange(6), labels, class_names=class_names)
+
+
+@pytest.mark.parametrize("names", [[1, 2, 3], [2, 1, 0], ["1", "2", "3"]])
+def test_names_of_one_hot_labels_go_with_the_columns(names):
+    loader = kbd.Loader(np.arange(4), np.eye(3)[[2, 0, 1, 2]], class_names=names, shuffle=False)
+    assert loader[0][1].tolist() == [2, 0, 1, 2] and loader.class_names == names
+
+
+def test_weights_of_a_balanced_view_follow_renumbered_classes():
+    tilted = kbd.Loader(np.arange(6), list("aaaaab"), class_names="infer").balanced({"a": 1, "b": 2})
+    view = tilted.with_options(class_names=["b", "a"])
+    assert np.bincount(view[0][1]).tolist() == [4, 2]
+    assert view.class_weights() == {0: 0.75, 1: 1.5}

@@ -105,3 +105,10 @@ def test_only_parts_of_one_split_are_saved(loader, tmp_path):
     with pytest.raises(TypeError, match="by name"):
         kbd.save_split(tmp_path / "s.csv", train=[0, 1])
     assert not (tmp_path / "s.csv").exists()
+
+
+def test_save_split_makes_its_folder(tmp_path):
+    loader = kbd.Loader(np.arange(10))
+    train, val = loader.split([0.8, 0.2], shuffle=False)
+    kbd.save_split(tmp_path / "run" / "split.csv", train=train, val=val)
+    assert loader.split_by(tmp_path / "run" / "split.csv")["val"].indices(0).tolist() == [8, 9]
