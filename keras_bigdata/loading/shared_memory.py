@@ -26,7 +26,7 @@ MAX_SEGMENTS = 1024
 def _libc() -> ctypes.CDLL:
     # Python's mmap keeps a descriptor for each mapping, which a kept batch would hold past `close`.
     libc = ctypes.CDLL(None, use_errno=True)
-    span = [ctypes.c_void_p, ctypes.c_size_t]
+    span = (ctypes.c_void_p, ctypes.c_size_t)
     libc.mmap.argtypes = [*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
     libc.mmap.restype = ctypes.c_void_p
     libc.madvise.argtypes = [*span, ctypes.c_int]

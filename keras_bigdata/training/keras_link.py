@@ -11,7 +11,7 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import chain, islice, repeat
 from types import FrameType
 from typing import Any
@@ -155,6 +155,10 @@ def _linked(base: type) -> type:
             except Exception:
                 if self.over_tf_data:
                     self.relay.raise_original()
+                if keras.backend.backend() == "jax":
+                    # The weights are out of the model between steps, and only fit would put them back.
+                    with suppress(RuntimeError):
+                        self.call.model.jax_state_sync()
                 raise
 
     return Linked
@@ -276,13 +280,14 @@ def running_call() -> Call | None:
     return getattr(next(_fits(sys._getframe()), {}).get("epoch_iterator"), "call", None)
 
 
+def running_calls() -> list[Call]:
+    """Our fits that are under way on any thread. Only the stack tells: an exception ends one with no hook."""
+    fits = chain.from_iterable(map(_fits, sys._current_frames().values()))
+    return [call for names in fits if (call := getattr(names.get("epoch_iterator"), "call", None))]
+
+
 def is_running(call: Call) -> bool:
-    """Whether the fit of `call` is still under way on some thread. An exception ends it with no hook."""
-    return any(
-        getattr(names.get("epoch_iterator"), "call", None) is call
-        for innermost in sys._current_frames().values()
-        for names in _fits(innermost)
-    )
+    return call in running_calls()
 
 
 def siblings() -> list[Any]:
@@ -306,9 +311,20 @@ def _next_tensors() -> Any:
 
 def build_for_fit(model: Any) -> None:
     """From `on_train_begin`: create the variables that TensorFlow would leave to the first step."""
-    if keras.backend.backend() == "tensorflow":
-        with model.distribute_strategy.scope():
+    # There, a model with its own train step needs no `call`.
+    if keras.backend.backend() == "tensorflow" and type(model).call is not keras.Model.call:
+        with variable_scope(model):
             model._symbolic_build(data_batch=_next_tensors())
+
+
+def variable_scope(model: Any) -> AbstractContextManager[Any]:
+    """Where variables must be made to lie on the model's devices."""
+    return model.distribute_strategy.scope() if keras.backend.backend() == "tensorflow" else nullcontext()
+
+
+def trained_by(optimizer: Any) -> list[Any]:
+    """The variables that `optimizer` was built for."""
+    return list(optimizer._trainable_variables)
 
 
 def retrace(call: Call, shapes: list[Any]) -> None:

@@ -1,12 +1,17 @@
 """The Sequence classes: a Loader that `model.fit` can take, and a constructor for each kind of file."""
 
+from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import keras
 
 from keras_bigdata.arrays.opening import open_array
+from keras_bigdata.loading.course import followed, following
 from keras_bigdata.loading.loader import Loader
-from keras_bigdata.training.keras_link import FitLink
+from keras_bigdata.loading.options import whole
+from keras_bigdata.training.call import Call
+from keras_bigdata.training.keras_link import FitLink, running_calls
 
 
 class ArraySequence(FitLink, Loader, keras.utils.Sequence):
@@ -23,6 +28,38 @@ class ArraySequence(FitLink, Loader, keras.utils.Sequence):
     def _shapes_may_vary(self) -> bool:
         options = self._options
         return super()._shapes_may_vary or options.transform is not None or options.augment is not None
+
+    def _fit(self) -> Call | None:
+        """The fit that is training on this sequence. While it runs, the position is its own."""
+        return next((call for call in running_calls() if call.source is self), None)
+
+    def __iter__(self) -> Iterator[Any]:
+        return super().__iter__() if self._fit() is None else self._beside_fit()
+
+    def _beside_fit(self) -> Iterator[Any]:
+        """`self[0]`, `self[1]` and so on, which leave the position alone."""
+        course = self._current()
+        for index in range(len(self)):
+            # A peek is not worth giving up what fit has read ahead.
+            with following(self, course) if index else nullcontext():
+                batch = self[index]
+            yield batch
+
+    def on_epoch_end(self) -> None:
+        """Move to the next epoch. From a callback this does nothing, as `fit` moves on by itself."""
+        if followed(self) is not None or self._fit() is None:
+            super().on_epoch_end()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Move to the start of an epoch, counted from 0. From a callback, it counts the epochs of `fit`.
+
+        >>> train.set_epoch(7)
+        """
+        if (call := self._fit()) is None:
+            super().set_epoch(epoch)
+        # A resumed epoch must not go back to its start.
+        elif whole("epoch", epoch, 0) != call.course.epoch:
+            call.course.set_epoch(int(epoch))
 
 
 class MemmapSequence(ArraySequence):

@@ -167,6 +167,39 @@ def test_a_callback_can_peek_and_read_the_position(recording, make, loops):
     assert before == [0, *after[:-1]]
 
 
+@pytest.mark.parametrize("option", [{}, {"steps_per_epoch": 4}])
+@pytest.mark.parametrize("hook", ["train_begin", "epoch_begin", "train_batch_end", "test_begin", "epoch_end"])
+def test_a_callback_that_loops_or_ends_the_epoch_moves_nothing(recording, make, loops, hook, option):
+    sequence, seen = make(), []
+
+    def look(*_, **__):
+        position = sequence.position
+        assert next(iter(sequence))[0].tolist() == sequence[0][0].tolist()
+        seen.append(sorted(looped(sequence, 1)))
+        sequence.on_epoch_end()
+        assert sequence.position == position
+
+    callback = type("Look", (keras.callbacks.Callback,), {f"on_{hook}": look})()
+    trained = recording.fit(sequence, validation_data=sequence, epochs=2, callbacks=[callback], **option)
+    assert trained + recording.fit(sequence, **option) == loops(3, **option)
+    assert seen and all(rows == ALL for rows in seen)
+
+
+@pytest.mark.parametrize("skipped", [0, 1])
+def test_set_epoch_from_a_callback_counts_the_epochs_of_fit(recording, make, loops, skipped):
+    sequence = make()
+    sampler = keras.callbacks.LambdaCallback(on_epoch_begin=lambda n, _: sequence.set_epoch(n + skipped))
+    expected = loops(3 + skipped, steps_per_epoch=4)[skipped * 4 * BATCH :]
+    assert recording.fit(sequence, steps_per_epoch=4, epochs=3, callbacks=[sampler]) == expected
+
+
+def test_after_a_fit_that_raised_loops_move_the_sequence_again(recording, make, loops):
+    sequence = make()
+    with pytest.raises(ZeroDivisionError):
+        recording.fit(sequence, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: 1 / 0)])
+    assert looped(sequence, 2) == loops(3)[ROWS:]
+
+
 @pytest.mark.parametrize("calls_super", [True, False])
 @pytest.mark.parametrize("option", [{}, {"steps_per_epoch": 4}])
 def test_a_subclass_has_its_batches_used_and_its_hooks_called_once_an_epoch(make, loops, calls_super, option):
@@ -277,6 +310,21 @@ def test_a_failed_batch_raises_its_own_error_and_leaves_the_model_whole(recordin
         recording.fit(sequence)
     assert recording.take()[0] == ALL[: sequence.position.samples]
     assert sequence.position.batch <= batch
+
+
+@pytest.mark.parametrize("method", ["evaluate", "predict"])
+def test_a_failed_batch_in_a_measuring_call_leaves_the_model_its_weights(make, method):
+    def fail(x, y):
+        if x[0, 0] == 2 * BATCH:
+            raise KeyError("mine")
+        return x, y
+
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    weights = model.get_weights()
+    with pytest.raises(KeyError, match="mine"):
+        getattr(model, method)(make(transform=fail), verbose=0)
+    np.testing.assert_equal(model.get_weights(), weights)
 
 
 def test_fit_keeps_no_hold_on_the_sequence(recording, make):
