@@ -88,6 +88,8 @@ class Checkpoint(keras.callbacks.Callback):
         """Seek before Keras reads its first batch, so that no trained batch is read again."""
         if call.source is not self.sequence:
             return
+        # A resumed fit that failed before its first epoch has left this set.
+        keras_link.set_initial_epoch(call.model, None)
         self._call = call
         self._last_step = None
         self._error: BaseException | None = None
@@ -157,8 +159,8 @@ class Checkpoint(keras.callbacks.Callback):
             return
         where = "its end" if call.first == call.length else f"batch {call.first + 1:,} of {call.length:,}"
         self._say(f"Resuming from {path}: epoch {epoch + 1} goes on at {where}.")
-        keras_link.set_initial_epoch(self.model, epoch)
         keras_link.retrace(call, saved["shapes"])
+        keras_link.set_initial_epoch(self.model, epoch)
         if progress["step"]:
             self._restorer, self._random = restorer, saved["random"]
 

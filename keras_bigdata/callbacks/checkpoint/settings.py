@@ -10,6 +10,8 @@ import keras
 
 # These differ between two runs of one script, or say nothing about what is computed.
 _NOISE = {"name", "seed", "module", "registered_name", "shared_object_id", "build_config", "device_name"}
+# Those of an inner model hold names that Keras numbers, and the size of whichever batch came first.
+_NOISE |= {"input_layers", "output_layers", "build_input_shape"}
 
 # For each optimizer: its learning rates as the script set them, and as a fit was last seen to have them.
 _rates: WeakKeyDictionary[Any, tuple[list[float], list[float]]] = WeakKeyDictionary()

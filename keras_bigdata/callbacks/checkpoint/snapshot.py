@@ -18,13 +18,15 @@ from keras_bigdata.training.call import Call
 
 def of_training(model: Any, callbacks: list[Any], ranks: Ranks) -> dict[str, Any]:
     """The part that validation leaves as it is."""
+    built = {key: optimizer for key, optimizer in settings.optimizers(model).items() if optimizer.built}
+    places = {id(variable): place for place, variable in enumerate(model.variables)}
     return {
         "layers": settings.layer_settings(model),
         "variables": _values(model.variables, ranks.value),
-        "optimizers": {
-            key: _values(optimizer.variables, ranks.value)
-            for key, optimizer in settings.optimizers(model).items()
-            if optimizer.built
+        "optimizers": {key: _values(optimizer.variables, ranks.value) for key, optimizer in built.items()},
+        "trains": {
+            key: [places.get(id(variable)) for variable in keras_link.trained_by(optimizer)]
+            for key, optimizer in built.items()
         },
         "callbacks": {
             key: {name: _on_host(getattr(callback, name)) for name in names if hasattr(callback, name)}
@@ -74,10 +76,15 @@ class Restorer:
         self._path, self._saved, self._model = path, saved, model
         self._refuse("optimizer", changes.of_optimizer_kinds(saved["settings"], scripted))
         optimizers = settings.optimizers(model)
+        # First where it can be, since Keras would build the model's own optimizer for all variables.
+        self._build_optimizers()
         if not (model.built and getattr(model.optimizer, "built", True)) or saved["metrics"]:
             keras_link.build_for_fit(model)
+            self._build_optimizers()
         self._refuse("model", changes.of_layers(saved["layers"], settings.layer_settings(model)))
-        self._refuse("model", changes.of_variables(saved["variables"], model.variables))
+        if (change := changes.of_variables(saved["variables"], model.variables)) and not model.built:
+            change += ", or is made by the first step, in which case the model must be built before fit"
+        self._refuse("model", change)
         self._pairs = list(zip(model.variables, saved["variables"], strict=True))
         for key, entries in saved["optimizers"].items():
             if key not in optimizers or not optimizers[key].built:
@@ -99,6 +106,17 @@ class Restorer:
                 f"The script was edited since {path}: {'; '.join(edits)}. The run goes on with the edit.",
                 stacklevel=2,
             )
+
+    def _build_optimizers(self) -> None:
+        """A train step of the user's own builds each optimizer on first use, for the variables it chooses."""
+        variables = self._model.variables
+        if changes.of_variables(self._saved["variables"], variables):
+            return
+        for key, optimizer in settings.optimizers(self._model).items():
+            places = self._saved.get("trains", {}).get(key)
+            if places and None not in places and not optimizer.built:
+                with keras_link.variable_scope(self._model):
+                    optimizer.build([variables[place] for place in places])
 
     def _refuse(self, what: str, change: str | None) -> None:
         if change:
