@@ -44,7 +44,7 @@ def predict_to(model: Any, data: Any, path: str | os.PathLike[str], *, verbose: 
             f"predict_to cannot tell the rows of a {type(data).__name__}, or their order. Give it a Loader, "
             "one of this package's sequences or image flows, or an array."
         )
-    source = data if hasattr(data, "_course") else Loader(data)
+    source = data if hasattr(data, "_course") else Loader(_as_inputs(model, data))
     inputs = []
     if isinstance(source, Loader):
         if source._options.world_size > 1:
@@ -72,6 +72,12 @@ def predict_to(model: Any, data: Any, path: str | os.PathLike[str], *, verbose: 
             _fill(draft, place, batches, predict, outputs, verbose)
             draft.finish()
     return keras.tree.pack_sequence_as(first, [open_array([output.path], output.key) for output in outputs])
+
+
+def _as_inputs(model: Any, data: Any) -> Any:
+    """A Loader refuses a list of arrays as unclear, but here the model tells that they are its inputs."""
+    several = isinstance(data, list) and 1 < len(data) == len(getattr(model, "inputs", None) or ())
+    return tuple(data) if several and all(len(getattr(part, "shape", ())) for part in data) else data
 
 
 def _fill(

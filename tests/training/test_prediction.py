@@ -180,3 +180,12 @@ def test_a_result_larger_than_the_disk_is_refused_at_once(tmp_path):
     output = Output(tmp_path / "out.npy", None, (10**9, 10**9), np.dtype("f4"))
     with pytest.raises(OSError, match=r"out\.npy needs .* free"):
         Draft(output.path, [output], "0" * 16).start()
+
+
+def test_a_list_with_an_array_for_each_input(tmp_path):
+    left, right = keras.Input((2,)), keras.Input((2,))
+    a, b = np.random.default_rng(0).random((2, 5, 2), np.float32)
+    found = kbd.predict_to(
+        keras.Model([left, right], left - right), [a, b], tmp_path / "p.npy", verbose=False
+    )
+    np.testing.assert_array_equal(found[:], a - b)
