@@ -14,6 +14,8 @@ from typing import IO, Any
 import cloudpickle
 import numpy as np
 
+from keras_bigdata.loading.options import Options
+
 # Smaller arrays fit in a pipe's buffer, and are cheaper to send than to share.
 SHARED_FROM = 32 * 1024
 
@@ -64,6 +66,9 @@ class _FunctionPickler(cloudpickle.Pickler):
             # `from random import random` binds the global generator: a copy would draw alike in every worker.
             if value is _global_generator(library):
                 return _global_generator, (library,)
+        if isinstance(value, Options):
+            # A subclass's method leads back to its loader. Options' own, inner pickle would never end.
+            return object.__new__, (Options,), vars(value)
         if isinstance(value, types.CodeType):
             # cloudpickle drops the file's name, which a traceback needs. The worker is this same Python.
             return marshal.loads, (marshal.dumps(value),)

@@ -207,3 +207,20 @@ def test_fit_with_processes_set_as_attributes_trains_as_without(path):
         return x + rng.random(x.shape, "float32"), y
 
     np.testing.assert_array_equal(weights(**PROCESSES), weights())
+
+
+@pytest.mark.parametrize("form", ["method", "lambda"])
+def test_processes_run_a_function_that_refers_to_its_own_loader(form):
+    class Shifted(kbd.Loader):
+        def __init__(self, shift):
+            transform = self.move if form == "method" else lambda x: self.move(x)
+            super().__init__(
+                np.arange(4), shuffle=False, transform=transform, workers=1, use_multiprocessing=True
+            )
+            self.shift = shift
+
+        def move(self, x):
+            return x + self.shift
+
+    with Shifted(10) as loader:
+        assert [x.tolist() for (x,) in loader] == [[10, 11, 12, 13]]
