@@ -7,6 +7,7 @@ epoch is ours. tests/training/test_keras_link.py checks each assumption.
 """
 
 import functools
+import math
 import sys
 import warnings
 import weakref
@@ -17,6 +18,7 @@ from types import FrameType
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_bigdata.training import tf_feed
 from keras_bigdata.training.call import Call
@@ -96,6 +98,9 @@ def _link(source: Any, reader: FrameType) -> bool:
 def _take_over(source: Any, adapter: Any, iterator: Any, kind: str, names: dict[str, Any]) -> None:
     if kind == "fit" and "epoch_iterator" in names:
         kind = "validation"
+    if isinstance(iterator.steps_per_epoch, float | np.floating):
+        # Scripts for Keras 2 pass n / batch_size, or np.ceil of it.
+        iterator.steps_per_epoch = math.ceil(iterator.steps_per_epoch)
     span = (names["initial_epoch"], names["epochs"]) if kind == "fit" else ()
     call = Call(source, kind, iterator.steps_per_epoch, *span)
     call.model = names["self"]

@@ -49,6 +49,13 @@ def test_an_old_scripts_steps_per_epoch_gives_full_epochs(recording):
     assert sorted(recording.fit(flow)) == ROWS.tolist()
 
 
+def test_an_old_scripts_fractional_steps_are_rounded_up(recording):
+    flow, steps = numbered(), Steps()
+    old = {"steps_per_epoch": flow.n / flow.batch_size, "validation_steps": np.ceil(flow.n / flow.batch_size)}
+    recording.fit(flow, validation_data=numbered(), callbacks=[steps], **old)
+    assert steps.counts == [3] and sorted(recording.measured) == ROWS.tolist()
+
+
 def test_a_few_validation_steps_take_a_fair_sample_of_a_shuffled_flow(recording):
     recording.fit(numbered(), epochs=2, validation_data=numbered(), validation_steps=1)
     assert recording.measured == 2 * rows_of(take(numbered(), 1))
