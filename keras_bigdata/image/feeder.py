@@ -3,7 +3,6 @@
 import functools
 import math
 import time
-import weakref
 from collections.abc import Callable, Hashable, Iterable
 from itertools import islice
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from keras_bigdata.image.renderer import Renderer
 from keras_bigdata.loading.ahead import Ahead, again_if_killed
 from keras_bigdata.loading.course import Meter
 from keras_bigdata.loading.processes import Processes
-from keras_bigdata.loading.threads import Threads, cores
+from keras_bigdata.loading.threads import Threads, close_with, cores
 from keras_bigdata.storage.buffers import BufferPool
 from keras_bigdata.storage.cache import BlockCache
 from keras_bigdata.storage.forks import Lock, after_fork
@@ -188,7 +187,7 @@ class Feeder:
                     if shop.settings.source != recipe.settings.source:
                         self._cache.clear()
                 self._shop = shop = _Shop(recipe, self._cache)
-                self._finalizer = weakref.finalize(self, shop.close, wait=False)
+                self._finalizer = close_with(self, shop)
             return shop
 
     def _shut(self, shop: _Shop) -> None:

@@ -67,7 +67,7 @@ class _FunctionPickler(cloudpickle.Pickler):
             if value is _global_generator(library):
                 return _global_generator, (library,)
         if isinstance(value, Options):
-            # A subclass's method leads back to its loader. Options' own, inner pickle would never end.
+            # A subclass's method leads back to its loader, whose functions need the rules here too.
             return object.__new__, (Options,), vars(value)
         if isinstance(value, types.CodeType):
             # cloudpickle drops the file's name, which a traceback needs. The worker is this same Python.

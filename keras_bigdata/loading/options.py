@@ -3,6 +3,7 @@
 import inspect
 import numbers
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -72,13 +73,30 @@ class Options:
                 "argument, or pass the function as transform= if it draws nothing at random."
             )
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(vars(self))
+        for name in ("augment", "transform"):
+            # A subclass's own method leads back to the loader, which only the running pickler knows of.
+            if state[name] is not None and not inspect.ismethod(state[name]) and not _by_value.get():
+                state[name] = _ByValue(state[name])
+        return state
+
+
+_by_value = ContextVar("by_value", default=False)
+
+
+class _ByValue:
+    """Plain pickle cannot carry a lambda or a notebook's function to another process."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
     def __reduce__(self) -> tuple[Any, ...]:
-        # Plain pickle cannot carry a lambda or a notebook's function to another process.
-        return _load, (cloudpickle.dumps(vars(self)),)
-
-
-def _load(data: bytes) -> Options:
-    return Options(**cloudpickle.loads(data))
+        token = _by_value.set(True)
+        try:
+            return cloudpickle.loads, (cloudpickle.dumps(self._function),)
+        finally:
+            _by_value.reset(token)
 
 
 PUBLIC = tuple(field.name for field in fields(Options) if field.name not in ("rank", "world_size"))

@@ -2,7 +2,6 @@
 
 import os
 import time
-import weakref
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -19,6 +18,7 @@ from keras_bigdata.loading.planning import Shuffle, choose_shuffle, make_order, 
 from keras_bigdata.loading.position import Progress
 from keras_bigdata.loading.store import Store
 from keras_bigdata.loading.stream import Stream
+from keras_bigdata.loading.threads import close_with
 from keras_bigdata.loading.window_feed import idle_parts
 from keras_bigdata.order.balance import Balance
 from keras_bigdata.order.orders import Order, WindowShuffle
@@ -53,8 +53,7 @@ class Run:
         with self._lock:
             if self._maker is None:
                 self._maker = Maker(self.store, self.order, self.options, self.labels, self.meter)
-                # Weakly: a transform may refer to the loader, which a finalizer would then keep for good.
-                self._finalizer = weakref.finalize(self, _stop, weakref.ref(self._maker))
+                self._finalizer = close_with(self, self._maker)
             return self._maker
 
     def batch(self, point: Point, remaining: int) -> Batch:
@@ -158,11 +157,6 @@ class Run:
         _check_ranks(order, self.options.world_size, progress.anchor)
         self.change(options, None, order)
         self.progress = replace(progress, schedule=order.schedule, batch=progress.first)
-
-
-def _stop(known: "weakref.ref[Maker]") -> None:
-    if (maker := known()) is not None:
-        maker.close(wait=False)
 
 
 def _blocks(order: Order) -> str | None:

@@ -23,6 +23,17 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def close_with(owner: object, workers: Any) -> weakref.finalize:
+    """Call `workers.close(wait=False)` when `owner` is dropped."""
+
+    def close(known: weakref.ref[Any]) -> None:
+        if (alive := known()) is not None:
+            alive.close(wait=False)
+
+    # Weakly: a user's function may refer to the owner, which the finalizer would then keep for good.
+    return weakref.finalize(owner, close, weakref.ref(workers))
+
+
 class Threads:
     """Runs tasks in the order given, on up to `count` threads; with 0, at once on the caller's.
 

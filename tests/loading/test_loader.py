@@ -196,6 +196,24 @@ def test_a_copy_describes_the_files_and_has_its_own_position(tmp_path, duplicate
     assert ids(twin) == ids(loader)
 
 
+class Scaled(kbd.Loader):
+    def __init__(self):
+        super().__init__(
+            table(10), shuffle=False, transform=self.scale, augment=lambda x, rng: x + self.shift
+        )
+        self.factor, self.shift = 2, 1
+
+    def scale(self, x):
+        return x * self.factor
+
+
+@pytest.mark.parametrize("duplicate", [lambda it: pickle.loads(pickle.dumps(it)), copy.deepcopy])
+def test_a_loader_whose_functions_refer_to_it_can_be_copied(duplicate):
+    twin = duplicate(Scaled())
+    twin.factor = 3
+    assert np.array_equal(twin[0][0], (table(10) + 1) * 3)
+
+
 def test_repr_says_what_and_where(shards):
     text = repr(kbd.Loader(*shards, batch_size=8))
     assert all(
