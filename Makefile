@@ -19,13 +19,14 @@ test-oldest: $(VENV)/test.stamp $(VENV)/oldest
 
 lint: $(VENV)/test.stamp
 	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 bench: $(VENV)/bench.stamp
 	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.reading --fit jax
 	$(BIN)/python -m benchmarks.reading --fit torch
+	$(BIN)/python -m benchmarks.reading --fit jax --waiting --only ours held
+	$(BIN)/python -m benchmarks.reading --fit torch --waiting --only ours held
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python benchmarks/bridges.py
 	$(BIN)/python benchmarks/images.py

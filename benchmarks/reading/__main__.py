@@ -37,7 +37,7 @@ def measure(case, arguments):
     seconds = arguments.seconds
     if arguments.fit:
         runs = {
-            name: (fitting.fit_rate, case, feed, seconds, arguments.width)
+            name: (fitting.fit_rate, case, feed, seconds, arguments.waiting)
             for name, feed in fitting.FEEDS.items()
         }
     else:
@@ -64,7 +64,7 @@ def main():
     )
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}")
     parser.add_argument("--fit", choices=["jax", "torch"], help="measure inside fit on this backend")
-    parser.add_argument("--width", type=int, default=1024, help="of the model's layers")
+    parser.add_argument("--waiting", action="store_true", help="in fit, sleep in place of computing")
     parser.add_argument("--only", nargs="+", help="the contenders whose names start so")
     parser.add_argument("--seconds", type=float, default=2)
     parser.add_argument("--rounds", type=int, default=3)
@@ -79,7 +79,8 @@ def main():
         case.data.build()
         result = measure(case, arguments)
         report(result, case)
-        (ROOT / f"result.{arguments.fit or 'alone'}.{name}.json").write_text(json.dumps(result))
+        where = (arguments.fit or "alone") + "-waiting" * arguments.waiting
+        (ROOT / f"result.{where}.{name}.json").write_text(json.dumps(result))
 
 
 main()

@@ -6,13 +6,19 @@ import numpy as np
 
 import keras_bigdata as kbd
 from benchmarks.reading import contenders
+from keras_bigdata.storage.buffers import aligned
+
+WAIT_S = 0.02
 
 
 def held(case):
     import keras
 
     data = case.data
-    batch = np.ones((data.batch_size, *data.shape), data.dtype), data.labels[: data.batch_size]
+    # JAX copies an array that is not aligned, which would flatter us.
+    x = aligned(data.batch_size * data.row_bytes).view(data.dtype).reshape(-1, *data.shape)
+    x[...] = 1
+    batch = x, data.labels[: data.batch_size]
 
     class Held(keras.utils.Sequence):
         def __len__(self):
@@ -53,7 +59,8 @@ def model_for(data, width):
     return model
 
 
-def fit_rate(case, feed, seconds, width):
+def fit_rate(case, feed, seconds, waiting):
+    """With `waiting`, a step is a tiny model and a sleep, which leaves the cores free as a GPU would."""
     import keras
 
     stamps = []
@@ -61,9 +68,12 @@ def fit_rate(case, feed, seconds, width):
     class Clock(keras.callbacks.Callback):
         def on_train_batch_end(self, batch, logs=None):
             float(logs["loss"])
+            time.sleep(WAIT_S * waiting)
             stamps.append(time.perf_counter())
             self.model.stop_training = len(stamps) > 4 and stamps[-1] - stamps[2] > seconds
 
     source = feed(case)
-    model_for(case.data, width).fit(source, epochs=1000, verbose=0, shuffle=False, callbacks=[Clock()])
+    model_for(case.data, 8 if waiting else 1024).fit(
+        source, epochs=1000, verbose=0, shuffle=False, callbacks=[Clock()]
+    )
     return {"rate": (len(stamps) - 3) * case.data.batch_size / (stamps[-1] - stamps[2]), "alive": source}

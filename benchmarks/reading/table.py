@@ -22,6 +22,11 @@ def speed(run):
     return "" if run is None else f"{float(format(run['rate'], '.3g')):,.0f}"
 
 
+def waiting_share(backend, name):
+    runs = json.loads((ROOT / f"result.{backend}-waiting.{name}.json").read_text())["runs"]
+    return f"{runs['ours']['rate'] / runs['held in RAM']['rate']:.0%}"
+
+
 def print_table(headings, rows):
     print(
         "\n".join(f"| {' | '.join(row)} |" for row in [headings, ["---"] * len(headings), *rows]), end="\n\n"
@@ -61,13 +66,21 @@ def main():
             for result, runs, best, ratio in results(backend)
         ],
     )
+    print_table(
+        ["data", "jax", "torch"],
+        [
+            [CASES[name].title, *(waiting_share(backend, name) for backend in ("jax", "torch"))]
+            for name in CASES
+            if (ROOT / f"result.jax-waiting.{name}.json").exists()
+        ],
+    )
     figure, axis = plt.subplots(figsize=(8, 5.5), layout="constrained")
     ratios = [ratio for *_, ratio in alone]
     titles = [result["title"].replace("`", "") for result, *_ in alone]
     bars = axis.barh(titles, ratios, color=["tab:orange" if r["quality"] else "tab:blue" for r, *_ in alone])
     axis.bar_label(bars, [f"{ratio:.{1 if ratio < 10 else 0}f}x" for ratio in ratios], padding=3)
     axis.axvline(1, color="black", linewidth=0.8)
-    axis.set(xscale="log", xlim=(0.5, 2.5 * max(ratios)))
+    axis.set(xscale="log", xlim=(0.3, 2.5 * max(ratios)))
     axis.set_xlabel("our speed over the fastest shuffled peer's (orange: window shuffle)")
     axis.invert_yaxis()
     figure.savefig(Path(__file__).parents[2] / "docs/figures/performance.png", dpi=90)
