@@ -195,7 +195,8 @@ def test_fit_with_processes_set_as_attributes_trains_as_without(path):
     def weights(**attributes):
         model = keras.Sequential([keras.Input((2**14,)), keras.layers.Dense(1, kernel_initializer="zeros")])
         model.compile(keras.optimizers.SGD(1e-5), "mae")
-        with kbd.ArraySequence(path, np.arange(ROWS), batch_size=11, augment=jitter) as sequence:
+        labels = np.arange(ROWS, dtype="int32")
+        with kbd.ArraySequence(path, labels, batch_size=11, augment=jitter) as sequence:
             for name, value in attributes.items():
                 setattr(sequence, name, value)
             before = leaks.children()
