@@ -28,7 +28,7 @@ def write(path, **options):
         (b"\n<!DOCTYPE html><html><title>Google Drive - Virus scan warning</title>", "web page"),
         (b'<?xml version="1.0"?>\n<Error><Code>AccessDenied</Code></Error>', "web page"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n", "git lfs pull"),
-        (gzip.compress(b"data"), "gzip archive. Unpack"),
+        (gzip.compress(b"data", mtime=0), "gzip archive. Unpack"),
         (b"MATLAB 5.0 MAT-file, Platform: GLNXA64" + bytes(200), "-v7.3"),
         (b"CDF\x01" + bytes(40), "netCDF3"),
         (b"", "empty"),
