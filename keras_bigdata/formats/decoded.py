@@ -16,7 +16,7 @@ import numpy as np
 
 from keras_bigdata.storage import forks
 from keras_bigdata.storage.errors import DataError
-from keras_bigdata.storage.files import File
+from keras_bigdata.storage.files import File, bytes_of
 
 #: Over all files of the process. A zlib state takes about 40 kB. order/blocks.py counts on this many.
 MAX_CHECKPOINTS = 1500
@@ -119,11 +119,11 @@ class Decoded:
         return data
 
     def gather(self, offsets: np.ndarray, size: int, out: np.ndarray) -> None:
-        for offset, part in zip(offsets.tolist(), _bytes_of(out).reshape(-1, size), strict=True):
+        for offset, part in zip(offsets.tolist(), np.asarray(bytes_of(out)).reshape(-1, size), strict=True):
             self.read_into(offset, part)
 
     def read_into(self, offset: int, out: np.ndarray | bytearray) -> None:
-        target = _bytes_of(out)
+        target = np.asarray(bytes_of(out))
         end = offset + len(target)
         if end > self.size:
             raise self._damaged("it is shorter than its contents claim")
@@ -249,7 +249,3 @@ Source = File | Decoded
 
 def file_of(source: Source) -> File:
     return source.file if isinstance(source, Decoded) else source
-
-
-def _bytes_of(out: np.ndarray | bytearray) -> np.ndarray:
-    return out.reshape(-1).view(np.uint8) if isinstance(out, np.ndarray) else np.frombuffer(out, np.uint8)

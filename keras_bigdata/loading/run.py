@@ -221,10 +221,6 @@ class RunCourse:
     def indices(self, index: int) -> np.ndarray:
         return self.run.maker.rows(*self._locate(index)[0][:2])
 
-    def repeats(self, index: int) -> int:
-        """How many rows at the end of a shard's batch are there only to even the ranks out."""
-        return self.run.order.schedule.repeats_at(self._locate(index)[0].offset)
-
     def served(self, count: int) -> None:
         progress = self.run.progress = self._progress
         progress.batch = count
