@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from keras_bigdata.storage.errors import DataError
+from keras_bigdata.base.errors import DataError
 
 if TYPE_CHECKING:
     from keras_bigdata import callbacks, image
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from keras_bigdata.arrays.series import windows
     from keras_bigdata.loading.functions import per_sample
     from keras_bigdata.loading.loader import Loader
-    from keras_bigdata.loading.split_files import save_split
+    from keras_bigdata.data.split_table import save_split
     from keras_bigdata.loading.statistics import statistics
     from keras_bigdata.training.accumulation import GradientAccumulation
     from keras_bigdata.training.prediction import predict_to

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from keras_bigdata.arrays.reading import Reader
-from keras_bigdata.formats.piece import Piece
+from keras_bigdata.arrays.layout import Reader
+from keras_bigdata.formats.shard import Piece
 from keras_bigdata.storage.cache import BlockCache
 
 # Enough that a loop over single rows decodes each block once. A Loader brings a cache of its own.

@@ -7,10 +7,10 @@ import numpy as np
 
 from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.arrays.finder import Finder
-from keras_bigdata.formats.entry import listed
-from keras_bigdata.formats.piece import Values
+from keras_bigdata.formats.container import listed
+from keras_bigdata.formats.shard import Values
 from keras_bigdata.formats.stack import Stack
-from keras_bigdata.storage.errors import DataError
+from keras_bigdata.base.errors import DataError
 
 
 def joined_on_file(lead: DiskArray, labels: DiskArray) -> DiskArray | None:

@@ -6,7 +6,7 @@ from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.arrays.objects import ragged_rows
 from keras_bigdata.arrays.opening import as_array
 from keras_bigdata.formats.stack import Stack
-from keras_bigdata.storage.errors import DataError
+from keras_bigdata.base.errors import DataError
 from keras_bigdata.storage.retries import ReadFault
 
 #: Samples looked at in each array, spread evenly. Only their headers are read.

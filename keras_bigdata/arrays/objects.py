@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from keras_bigdata.arrays.paths import DATA_SUFFIXES
+from keras_bigdata.storage.locations import DATA_SUFFIXES
 from keras_bigdata.formats import hdf5_live, mapped
-from keras_bigdata.formats.entry import Entry, listed
+from keras_bigdata.formats.container import Entry, listed
 from keras_bigdata.formats.indexable import Foreign
-from keras_bigdata.storage.errors import DataError
+from keras_bigdata.base.errors import DataError
 
 
 def pick(source: Any, key: str | None) -> tuple[Entry, tuple[str, ...]]:

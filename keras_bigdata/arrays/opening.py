@@ -10,14 +10,14 @@ from numpy.typing import DTypeLike
 
 from keras_bigdata.arrays import objects
 from keras_bigdata.arrays.disk_array import DiskArray
-from keras_bigdata.arrays.paths import expand, is_path, natural_key
+from keras_bigdata.storage.locations import expand, is_path, natural_key
 from keras_bigdata.arrays.request import Keys, Request, known_keys
-from keras_bigdata.arrays.shards import cast_dtype, joined
-from keras_bigdata.formats.entry import Entry
+from keras_bigdata.arrays.concatenation import cast_dtype, joined
+from keras_bigdata.formats.container import Entry
 from keras_bigdata.formats.promotion import holds
 from keras_bigdata.formats.stack import Stack
-from keras_bigdata.storage.errors import DataError
-from keras_bigdata.storage.files import File
+from keras_bigdata.base.errors import DataError
+from keras_bigdata.storage.local import File
 
 __all__ = ["as_array", "open_array"]
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.arrays.joining import joined_on_file
-from keras_bigdata.arrays.paths import DATA_SUFFIXES
-from keras_bigdata.arrays.shards import TurnedExtent, TurnedValues, is_one_row, joined, turned
-from keras_bigdata.formats.piece import Piece
+from keras_bigdata.storage.locations import DATA_SUFFIXES
+from keras_bigdata.arrays.concatenation import TurnedExtent, TurnedValues, is_one_row, joined, turned
+from keras_bigdata.formats.shard import Piece
 from keras_bigdata.formats.stack import Stack
-from keras_bigdata.formats.table import Column
-from keras_bigdata.storage.errors import DataError
+from keras_bigdata.formats.csv import Column
+from keras_bigdata.base.errors import DataError
 
 _LEADING_ZEROS = re.compile(r"(?<![0-9])0+(?=[0-9])")
 

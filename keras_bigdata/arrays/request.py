@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from keras_bigdata.arrays.paths import is_pattern, natural_key
+from keras_bigdata.storage.locations import is_pattern, natural_key
 from keras_bigdata.formats import detect, hdf5, hdf5_live, raw
-from keras_bigdata.formats.entry import Entry, listed, pick
-from keras_bigdata.formats.piece import Piece
+from keras_bigdata.formats.container import Entry, listed, pick
+from keras_bigdata.formats.shard import Piece
 from keras_bigdata.formats.promotion import native
-from keras_bigdata.storage.errors import DataError
-from keras_bigdata.storage.files import File
+from keras_bigdata.base.errors import DataError
+from keras_bigdata.storage.local import File
 
 # With more keys than this, nobody means "the only array", and looking at each would take long.
 _MANY_KEYS = 100

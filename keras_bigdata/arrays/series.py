@@ -10,10 +10,10 @@ import numpy as np
 from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.arrays.opening import as_array
 from keras_bigdata.arrays.pairing import align
-from keras_bigdata.arrays.reading import Reader
-from keras_bigdata.formats.piece import Extent, Piece
+from keras_bigdata.arrays.layout import Reader
+from keras_bigdata.formats.shard import Extent, Piece
 from keras_bigdata.storage.cache import BlockCache
-from keras_bigdata.storage.errors import DataError
+from keras_bigdata.base.errors import DataError
 
 
 def windows(

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import psutil
 
-from keras_bigdata.loading.course import Meter
+from keras_bigdata.loading.cursor import Meter
 from keras_bigdata.training import keras_link
 
 _TOLERATED_WAIT = 0.2

@@ -8,8 +8,8 @@ from typing import Any
 import keras
 
 from keras_bigdata.callbacks.checkpoint import Checkpoint
-from keras_bigdata.callbacks.memory_limits import Container, Family, Machine, Usage, containers
-from keras_bigdata.storage.sizes import parse_bytes
+from keras_bigdata.base.memory_limits import Container, Family, Machine, Usage, containers
+from keras_bigdata.base.arguments import parse_bytes
 from keras_bigdata.training import keras_link
 
 #: Kept free for the step in progress and the checkpoint: this share of the limit, but no more than this size.

@@ -11,9 +11,9 @@ from keras_bigdata.cli import slabs
 from keras_bigdata.cli.datasets import Dataset, find_datasets, noting_warnings, options_of
 from keras_bigdata.cli.display import Display, counted, printable
 from keras_bigdata.cli.findings import Classes, NonFinite
-from keras_bigdata.formats.piece import Piece
-from keras_bigdata.loading.progress import progress
-from keras_bigdata.storage.errors import DataError
+from keras_bigdata.formats.shard import Piece
+from keras_bigdata.base.progress import progress
+from keras_bigdata.base.errors import DataError
 from keras_bigdata.storage.retries import without_pauses
 
 _SLAB_BYTES = 8 << 20

@@ -12,13 +12,13 @@ from typing import Any
 
 from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.arrays.opening import open_array
-from keras_bigdata.arrays.paths import DATA_SUFFIXES, expand, natural_key
+from keras_bigdata.storage.locations import DATA_SUFFIXES, expand, natural_key
 from keras_bigdata.formats import npz
-from keras_bigdata.formats.detect import identify
-from keras_bigdata.formats.entry import Entry, pick
-from keras_bigdata.formats.table import SUFFIXES
-from keras_bigdata.storage.errors import DataError
-from keras_bigdata.storage.files import File
+from keras_bigdata.formats.impostors import identify
+from keras_bigdata.formats.container import Entry, pick
+from keras_bigdata.formats.csv import SUFFIXES
+from keras_bigdata.base.errors import DataError
+from keras_bigdata.storage.local import File
 
 _DEFAULTS = {"dtype": None, "shape": None, "offset": 0, "astype": None, "sample_axis": 0, "stack": False}
 # Among more files than this, names alone decide which belong together.

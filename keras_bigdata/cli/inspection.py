@@ -10,9 +10,9 @@ from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.cli.datasets import Dataset, find_datasets, noting_warnings, options_of
 from keras_bigdata.cli.display import Display, counted
 from keras_bigdata.loading.loader import Loader
-from keras_bigdata.order.orders import WindowShuffle
-from keras_bigdata.storage.errors import DataError
-from keras_bigdata.storage.sizes import format_bytes
+from keras_bigdata.order.plans import WindowShuffle
+from keras_bigdata.base.errors import DataError
+from keras_bigdata.base.arguments import format_bytes
 
 _ARRAYS_SHOWN = 40
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from keras_bigdata.cli.writers import Writer
-from keras_bigdata.storage.files import bytes_of
+from keras_bigdata.storage.local import bytes_of
 
 # A row this large is worth a write of its own.
 _WIDE_ROW_BYTES = 1 << 16

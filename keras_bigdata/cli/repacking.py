@@ -18,18 +18,18 @@ from numpy.lib.recfunctions import repack_fields
 from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.arrays.opening import open_array
 from keras_bigdata.arrays.pairing import align
-from keras_bigdata.arrays.paths import expand, natural_key
+from keras_bigdata.storage.locations import expand, natural_key
 from keras_bigdata.cli import moving
 from keras_bigdata.cli.datasets import Dataset, noting_warnings, options_of
 from keras_bigdata.cli.destination import Destination
 from keras_bigdata.cli.display import Display
 from keras_bigdata.cli.slabs import slabs
 from keras_bigdata.cli.writers import Hdf5Dataset, Shards, Writer
-from keras_bigdata.formats.piece import Piece
-from keras_bigdata.loading.progress import progress
+from keras_bigdata.formats.shard import Piece
+from keras_bigdata.base.progress import progress
 from keras_bigdata.order.permutation import derive, permute
-from keras_bigdata.storage.errors import DataError
-from keras_bigdata.storage.sizes import format_bytes
+from keras_bigdata.base.errors import DataError
+from keras_bigdata.base.arguments import format_bytes
 
 _MOST_SLAB_BYTES = 32 << 20
 # Headers, chunk tables, and gzip on data that does not compress.

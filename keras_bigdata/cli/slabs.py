@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from keras_bigdata.arrays.disk_array import DiskArray
-from keras_bigdata.formats.piece import Piece
+from keras_bigdata.formats.shard import Piece
 
 
 def stretches(piece: Piece, size: int) -> Iterator[tuple[int, int]]:

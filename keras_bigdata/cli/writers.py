@@ -7,8 +7,8 @@ from typing import Protocol
 
 import numpy as np
 
-from keras_bigdata.storage.errors import DataError
-from keras_bigdata.storage.files import bytes_of
+from keras_bigdata.base.errors import DataError
+from keras_bigdata.storage.local import bytes_of
 
 SHARD_NAMES = "part_[0-9]*.npy"
 # From this size a row is a chunk of its own, so that a full shuffle is cheap.

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_bigdata.formats.hdf5_handles import opened
-from keras_bigdata.storage.errors import DataError
-from keras_bigdata.storage.files import File
+from keras_bigdata.formats.hdf5.handles import opened
+from keras_bigdata.base.errors import DataError
+from keras_bigdata.storage.local import File
 
 
 def chunk_grid(shape: tuple[int, ...], chunks: tuple[int, ...]) -> tuple[int, ...]:

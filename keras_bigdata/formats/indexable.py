@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_bigdata.formats.entry import Entry
-from keras_bigdata.formats.piece import Piece
-from keras_bigdata.storage.errors import DataError
+from keras_bigdata.formats.container import Entry
+from keras_bigdata.formats.shard import Piece
+from keras_bigdata.base.errors import DataError
 
 
 def row_layout(entry: Entry, axis: int | None, field: Sequence[str]) -> tuple[tuple[int, ...], np.dtype]:

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from keras_bigdata.formats.entry import Entry
+from keras_bigdata.formats.container import Entry
 from keras_bigdata.formats.indexable import Indexable
-from keras_bigdata.formats.piece import Extent, Piece
+from keras_bigdata.formats.shard import Extent, Piece
 from keras_bigdata.formats.strided import InMemory, Stored
 from keras_bigdata.storage.descriptors import Descriptor
-from keras_bigdata.storage.files import File, retrying
+from keras_bigdata.storage.local import File, retrying
 
 _PAGE = 4096
 _STEP_BYTES = 1 << 22

@@ -11,11 +11,11 @@ import numpy as np
 from numpy.lib.format import descr_to_dtype
 
 from keras_bigdata.formats import pickled
-from keras_bigdata.formats.decoded import Source
-from keras_bigdata.formats.entry import Entry
+from keras_bigdata.storage.decoded import Source
+from keras_bigdata.formats.container import Entry
 from keras_bigdata.formats.strided import Stored, is_shape, is_sound
-from keras_bigdata.storage.errors import DataError
-from keras_bigdata.storage.files import File
+from keras_bigdata.base.errors import DataError
+from keras_bigdata.storage.local import File
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 1 << 18

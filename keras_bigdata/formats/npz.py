@@ -8,10 +8,10 @@ from fnmatch import fnmatchcase
 import deflate
 
 from keras_bigdata.formats import npy
-from keras_bigdata.formats.decoded import Inflated
-from keras_bigdata.formats.entry import Entry, Refused
-from keras_bigdata.storage.errors import DataError
-from keras_bigdata.storage.files import File
+from keras_bigdata.storage.decoded import Inflated
+from keras_bigdata.formats.container import Entry, Refused
+from keras_bigdata.base.errors import DataError
+from keras_bigdata.storage.local import File
 
 MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
 #: A stored member up to this size has its checksum verified when it is opened.

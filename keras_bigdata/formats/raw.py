@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from keras_bigdata.formats.strided import Stored
-from keras_bigdata.storage.errors import DataError
-from keras_bigdata.storage.files import File
+from keras_bigdata.base.errors import DataError
+from keras_bigdata.storage.local import File
 
 
 def entry(

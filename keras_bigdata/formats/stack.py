@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from keras_bigdata.formats.piece import Extent, Piece
+from keras_bigdata.formats.shard import Extent, Piece
 from keras_bigdata.formats.promotion import holds, native
-from keras_bigdata.storage.errors import DataError
-from keras_bigdata.storage.files import File
+from keras_bigdata.base.errors import DataError
+from keras_bigdata.storage.local import File
 
 
 class Stack(Piece):

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from keras_bigdata.formats.decoded import Decoded, Inflated, Source, file_of
-from keras_bigdata.formats.entry import Entry
-from keras_bigdata.formats.piece import Extent, Piece, Values
+from keras_bigdata.storage.decoded import Decoded, Inflated, Source, file_of
+from keras_bigdata.formats.container import Entry
+from keras_bigdata.formats.shard import Extent, Piece, Values
 
 MAX_AXES = 32
 _PAGE = 4096

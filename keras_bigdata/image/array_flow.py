@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from keras_bigdata.image import cautions, defaults, stored
-from keras_bigdata.image.feeder import Recipe
+from keras_bigdata.image.prefetcher import Recipe
 from keras_bigdata.image.iterator import Iterator
 from keras_bigdata.image.subsets import subset_rows
-from keras_bigdata.loading.course import Meter
+from keras_bigdata.loading.cursor import Meter
 from keras_bigdata.storage.cache import BlockCache
 from keras_bigdata.storage.tally import tally
 

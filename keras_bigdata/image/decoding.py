@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_bigdata.image import pictures
-from keras_bigdata.loading.course import Meter
+from keras_bigdata.loading.cursor import Meter
 from keras_bigdata.storage.cache import BlockCache
-from keras_bigdata.storage.errors import DataError
+from keras_bigdata.base.errors import DataError
 from keras_bigdata.storage.retries import ReadFault, retrying
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_bigdata.image import defaults, pictures
 from keras_bigdata.image.decoding import Decoding
-from keras_bigdata.image.feeder import Recipe
+from keras_bigdata.image.prefetcher import Recipe
 from keras_bigdata.image.iterator import Iterator
 from keras_bigdata.image.subsets import subset_rows
 

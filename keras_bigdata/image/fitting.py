@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_bigdata.image import cautions, dice, parameters, pipeline, stored
-from keras_bigdata.image.dice import Dice
+from keras_bigdata.image.rng import Dice
 from keras_bigdata.image.renderer import replaced
 from keras_bigdata.loading.moments import Moments
 

@@ -15,15 +15,15 @@ import keras
 import numpy as np
 
 from keras_bigdata.image import dice
-from keras_bigdata.image.course import FlowCourse, MeasuringCourse, Position, TrainingCourse
-from keras_bigdata.image.dice import Dice
-from keras_bigdata.image.feeder import Feeder, Job, Recipe
+from keras_bigdata.image.flow_pipeline import FlowCourse, MeasuringCourse, Position, TrainingCourse
+from keras_bigdata.image.rng import Dice
+from keras_bigdata.image.prefetcher import Feeder, Job, Recipe
 from keras_bigdata.image.pictures import array_to_img
 from keras_bigdata.image.renderer import replaced
 from keras_bigdata.image.turns import Turns
-from keras_bigdata.loading.course import followed
+from keras_bigdata.loading.cursor import followed
 from keras_bigdata.storage import forks
-from keras_bigdata.storage.sizes import parse_bytes
+from keras_bigdata.base.arguments import parse_bytes
 from keras_bigdata.training.keras_link import FitLink, running_call
 
 _BATCHES = "_get_batches_of_transformed_samples"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_bigdata.image.dice import Dice
+from keras_bigdata.image.rng import Dice
 
 NEUTRAL: dict[str, Any] = {
     "theta": 0,

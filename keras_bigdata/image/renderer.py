@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from keras_bigdata.image import cautions, dice, parameters, pipeline
-from keras_bigdata.image.dice import Dice, State
+from keras_bigdata.image.rng import Dice, State
 
 _SETTINGS = (
     *("featurewise_center", "featurewise_std_normalization", "mean", "std"),

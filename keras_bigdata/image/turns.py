@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 
-from keras_bigdata.image.dice import State
+from keras_bigdata.image.rng import State
 
 
 class Turns:

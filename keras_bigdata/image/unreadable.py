@@ -2,7 +2,7 @@
 
 from PIL import UnidentifiedImageError
 
-from keras_bigdata.storage.errors import DataError
+from keras_bigdata.base.errors import DataError
 
 
 class UnreadableImage(UnidentifiedImageError, DataError):

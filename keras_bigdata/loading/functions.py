@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_bigdata.loading.nests import leaves, map_nest
+from keras_bigdata.base.nests import leaves, map_nest
 from keras_bigdata.loading.options import takes_rng
 
 Batch = tuple[Any, ...]

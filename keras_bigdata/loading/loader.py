@@ -9,16 +9,16 @@ from typing import Any, Self
 import numpy as np
 
 from keras_bigdata.arrays.disk_array import row_numbers
-from keras_bigdata.loading.course import followed
-from keras_bigdata.loading.labels import Labels
-from keras_bigdata.loading.loop import Loop
+from keras_bigdata.loading.cursor import followed
+from keras_bigdata.data.labels import Labels
+from keras_bigdata.loading.iteration import Loop
 from keras_bigdata.loading.options import PUBLIC, Options, whole
 from keras_bigdata.loading.position import Position, files_read, position
-from keras_bigdata.loading.run import Run, RunCourse
-from keras_bigdata.loading.store import Store, open_store
+from keras_bigdata.loading.pipeline import Run, RunCourse
+from keras_bigdata.data.columns import Store, open_store
 from keras_bigdata.loading.views import MEASURING, Views
 from keras_bigdata.order.balance import Balance
-from keras_bigdata.order.tables import Rows, at, smallest_type
+from keras_bigdata.base.rows import Rows, at, smallest_type
 
 
 def _setting(name: str, doc: str) -> Any:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from keras_bigdata.loading.course import following
+from keras_bigdata.loading.cursor import following
 
 
 class OnePass:

@@ -10,8 +10,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from keras_bigdata.loading.padding import check_pad_to
-from keras_bigdata.storage.sizes import parse_bytes
+from keras_bigdata.data.padding import check_pad_to
+from keras_bigdata.base.arguments import parse_bytes
 
 _LEAST = {
     **{"batch_size": 1, "seed": 0, "rank": 0, "world_size": 1},

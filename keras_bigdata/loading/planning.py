@@ -8,13 +8,13 @@ import numpy as np
 
 from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.loading.options import Options
-from keras_bigdata.loading.store import Store
+from keras_bigdata.data.columns import Store
 from keras_bigdata.order.balance import Balance
-from keras_bigdata.order.blocks import FEWEST_WHEN_GROWN, block_edges, target_rows
-from keras_bigdata.order.orders import BalancedShuffle, FullShuffle, Order, WindowShuffle
+from keras_bigdata.order.window_shuffle import FEWEST_WHEN_GROWN, block_edges, target_rows
+from keras_bigdata.order.plans import BalancedShuffle, FullShuffle, Order, WindowShuffle
 from keras_bigdata.order.schedule import Schedule
-from keras_bigdata.order.tables import Rows
-from keras_bigdata.storage.sizes import format_bytes
+from keras_bigdata.base.rows import Rows
+from keras_bigdata.base.arguments import format_bytes
 
 _FEWEST_TO_MIX = 8
 _FAR_APART = 8

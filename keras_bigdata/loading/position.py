@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_bigdata.arrays.disk_array import DiskArray
-from keras_bigdata.order.blocks import rows_before
-from keras_bigdata.order.orders import Order, rows_by_file
+from keras_bigdata.order.window_shuffle import rows_before
+from keras_bigdata.order.plans import Order, rows_by_file
 from keras_bigdata.order.schedule import Point, Schedule
-from keras_bigdata.order.tables import Rows, ascending
+from keras_bigdata.base.rows import Rows, ascending
 
 _START = Point()
 

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from keras_bigdata.arrays.disk_array import DiskArray
-from keras_bigdata.formats.piece import Values
+from keras_bigdata.formats.shard import Values
 from keras_bigdata.loading.options import Options
 from keras_bigdata.loading.planning import Shuffle
 from keras_bigdata.loading.position import Progress
-from keras_bigdata.loading.store import Store
+from keras_bigdata.data.columns import Store
 from keras_bigdata.order.balance import Balance
 from keras_bigdata.order.schedule import Point
-from keras_bigdata.order.tables import Rows, at, slices
-from keras_bigdata.storage.errors import DataError
+from keras_bigdata.base.rows import Rows, at, slices
+from keras_bigdata.base.errors import DataError
 from keras_bigdata.storage.retries import ReadFault
 
 FORMAT, VERSION = "keras_bigdata.loader", 1

@@ -12,11 +12,11 @@ from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.arrays.opening import as_array
 from keras_bigdata.loading.loader import Loader
 from keras_bigdata.loading.moments import Moments, Statistics
-from keras_bigdata.loading.nests import leaves, map_nest, name_leaves
+from keras_bigdata.base.nests import leaves, map_nest, name_leaves
 from keras_bigdata.loading.one_pass import OnePass
-from keras_bigdata.loading.progress import progress
-from keras_bigdata.loading.slabs import slabs
-from keras_bigdata.order.tables import Rows, ascending
+from keras_bigdata.base.progress import progress
+from keras_bigdata.arrays.scan import slabs
+from keras_bigdata.base.rows import Rows, ascending
 
 Axis = int | tuple[int, ...] | None
 

@@ -11,14 +11,14 @@ from typing import Any, Self
 import numpy as np
 
 from keras_bigdata.arrays.disk_array import DiskArray
-from keras_bigdata.loading.dividing import Division
-from keras_bigdata.loading.labels import Labels, class_output, classes_of, listing, read_codes
+from keras_bigdata.data.splits import Division
+from keras_bigdata.data.labels import Labels, class_output, classes_of, listing, read_codes
 from keras_bigdata.loading.options import whole
-from keras_bigdata.loading.split_files import read_split
-from keras_bigdata.loading.store import Store
+from keras_bigdata.data.split_table import read_split
+from keras_bigdata.data.columns import Store
 from keras_bigdata.order.balance import Balance
 from keras_bigdata.order.shares import apportion, exact_shares
-from keras_bigdata.order.tables import Rows, ascending, count_codes, select
+from keras_bigdata.base.rows import Rows, ascending, count_codes, select
 
 MEASURING: dict[str, Any] = {
     "shuffle": False,

@@ -3,10 +3,10 @@
 from collections import deque
 from concurrent.futures import Future
 
-from keras_bigdata.loading.held import Held
-from keras_bigdata.loading.making import Maker
-from keras_bigdata.loading.store import Holdings
-from keras_bigdata.order.orders import WindowShuffle
+from keras_bigdata.loading.row_cache import Held
+from keras_bigdata.loading.batch_builder import Maker
+from keras_bigdata.data.columns import Holdings
+from keras_bigdata.order.plans import WindowShuffle
 
 # The next window is whole by the time that this share of the current one has been read.
 _DUE = 0.75

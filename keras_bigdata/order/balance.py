@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from keras_bigdata.order.permutation import derive, permute
-from keras_bigdata.order.tables import Rows, at, count_codes, shuffled, slices, smallest_type, take_turns
+from keras_bigdata.base.rows import Rows, at, count_codes, shuffled, slices, smallest_type, take_turns
 
 
 class Balance:

@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_bigdata.order.permutation import derive, permutation
 from keras_bigdata.order.shares import apportion, quotas
-from keras_bigdata.order.tables import count_codes, slices, smallest_type
+from keras_bigdata.base.rows import count_codes, slices, smallest_type
 
 #: Groups that are compared with one another at a time.
 _HAND = 128

@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_bigdata.order.permutation import derive, permutation
 from keras_bigdata.order.shares import apportion, quotas
-from keras_bigdata.order.tables import Rows, at, count_codes, shuffled, slices, smallest_type, take_turns
+from keras_bigdata.base.rows import Rows, at, count_codes, shuffled, slices, smallest_type, take_turns
 
 LEFT_OUT = -1
 

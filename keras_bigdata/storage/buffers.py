@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_bigdata.storage.forks import Lock
+from keras_bigdata.base.forks import Lock
 
 PAGE = 4096
 _POOLED_BYTES = 128 << 10

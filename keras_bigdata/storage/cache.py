@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_bigdata.storage.forks import after_fork
+from keras_bigdata.base.forks import after_fork
 
 _ENTRY_BYTES = 400  # the key, the array's header and the link in the list
 

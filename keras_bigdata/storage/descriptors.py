@@ -4,7 +4,7 @@ import io
 import os
 import sys
 
-from keras_bigdata.storage.forks import Lock
+from keras_bigdata.base.forks import Lock
 
 _MOST_KEPT = 8192
 _HINT_BYTES = 512 * 1024

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_bigdata.storage.buffers import PAGE, aligned
 from keras_bigdata.storage.descriptors import Descriptor
-from keras_bigdata.storage.files import File
+from keras_bigdata.storage.local import File
 
 _BOUNCE_BYTES = 2 << 20
 _TRIAL_BYTES = 256 << 20

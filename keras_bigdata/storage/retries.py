@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
-from keras_bigdata.storage.errors import DataError
+from keras_bigdata.base.errors import DataError
 
 T = TypeVar("T")
 

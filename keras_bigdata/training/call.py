@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from keras_bigdata.loading.course import following
+from keras_bigdata.loading.cursor import following
 from keras_bigdata.training.distribution import course_for
 
 

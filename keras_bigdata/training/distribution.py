@@ -13,12 +13,12 @@ import keras
 import numpy as np
 
 from keras_bigdata.bridges.engines import process_and_count
-from keras_bigdata.loading.course import Course
+from keras_bigdata.loading.cursor import Course
 from keras_bigdata.loading.loader import Loader
-from keras_bigdata.loading.run import RunCourse
+from keras_bigdata.loading.pipeline import RunCourse
 from keras_bigdata.loading.views import MEASURING
 from keras_bigdata.order.schedule import Schedule
-from keras_bigdata.order.tables import Rows, at
+from keras_bigdata.base.rows import Rows, at
 
 __all__ = ["course_for", "finish_measuring"]
 

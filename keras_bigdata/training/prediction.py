@@ -16,7 +16,7 @@ import numpy as np
 from keras_bigdata.arrays.opening import open_array
 from keras_bigdata.loading.loader import Loader
 from keras_bigdata.loading.one_pass import OnePass
-from keras_bigdata.loading.progress import progress
+from keras_bigdata.base.progress import progress
 from keras_bigdata.training.prediction_files import HDF5_SUFFIXES, Draft, Output
 
 #: Progress is saved as often as takes this share of the time, and at least once in the longest interval.

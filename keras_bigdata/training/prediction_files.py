@@ -14,8 +14,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from keras_bigdata.storage.atomic import replacing, sync
-from keras_bigdata.storage.sizes import format_bytes
+from keras_bigdata.base.atomic import replacing, sync
+from keras_bigdata.base.arguments import format_bytes
 
 VERSION = 1
 HDF5_SUFFIXES = (".h5", ".hdf5")

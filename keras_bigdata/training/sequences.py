@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from keras_bigdata.arrays.opening import open_array
-from keras_bigdata.loading.course import followed, following
+from keras_bigdata.loading.cursor import followed, following
 from keras_bigdata.loading.loader import Loader
 from keras_bigdata.loading.options import whole
 from keras_bigdata.training.call import Call

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import keras_bigdata as kbd
 from keras_bigdata.formats import mapped
-from keras_bigdata.formats.piece import Values
+from keras_bigdata.formats.shard import Values
 from tests.arrays.helpers import one_pass, save
 
 VALUES = np.arange(20 * 6 * 4, dtype=">i4").reshape(20, 6, 4)

@@ -10,7 +10,7 @@ import pytest
 import keras_bigdata as kbd
 from keras_bigdata.arrays import lengths
 from keras_bigdata.formats import hdf5
-from keras_bigdata.storage.files import File
+from keras_bigdata.storage.local import File
 from tests.arrays.helpers import one_pass, save
 
 pytestmark = pytest.mark.usefixtures("here")

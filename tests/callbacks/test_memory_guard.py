@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import keras_bigdata as kbd
-from keras_bigdata.callbacks.memory_limits import Family, Machine, containers
+from keras_bigdata.base.memory_limits import Family, Machine, containers
 
 MB = 1_000_000
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

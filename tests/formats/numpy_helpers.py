@@ -3,8 +3,8 @@
 import numpy as np
 
 from keras_bigdata.formats import npy, npz, pickled
-from keras_bigdata.formats.entry import pick
-from keras_bigdata.storage.files import File
+from keras_bigdata.formats.container import pick
+from keras_bigdata.storage.local import File
 
 READERS = {".npy": npy, ".npz": npz, ".pkl": pickled}
 RECORD = np.dtype([("id", ">i4"), ("at", "<f2", (2, 3)), ("inner", [("name", "S3"), ("ok", "?")])])

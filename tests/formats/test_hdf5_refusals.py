@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import keras_bigdata as kbd
-from keras_bigdata.formats.detect import identify
-from keras_bigdata.storage.files import File
+from keras_bigdata.formats.impostors import identify
+from keras_bigdata.storage.local import File
 
 VALUES = np.arange(600, dtype="f4").reshape(100, 6)
 

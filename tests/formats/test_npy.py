@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from keras_bigdata import DataError
 from keras_bigdata.formats import npy
-from keras_bigdata.formats.piece import Extent
-from keras_bigdata.storage.files import File
+from keras_bigdata.formats.shard import Extent
+from keras_bigdata.storage.local import File
 from keras_bigdata.storage.tally import tally
 from tests.formats.numpy_helpers import (
     DTYPES,

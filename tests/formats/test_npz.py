@@ -11,8 +11,8 @@ import pytest
 
 from keras_bigdata import DataError
 from keras_bigdata.formats import decoded, npz
-from keras_bigdata.formats.piece import Extent
-from keras_bigdata.storage.files import File
+from keras_bigdata.formats.shard import Extent
+from keras_bigdata.storage.local import File
 from keras_bigdata.storage.tally import tally
 from tests.formats.numpy_helpers import assert_same, entries_of, piece_of, read, rows_of, sample
 

@@ -8,7 +8,7 @@ import pytest
 
 from keras_bigdata import DataError
 from keras_bigdata.formats import pickled
-from keras_bigdata.formats.piece import Extent
+from keras_bigdata.formats.shard import Extent
 from keras_bigdata.storage.tally import tally
 from tests.formats.numpy_helpers import assert_same, entries_of, piece_of, read, rows_of, sample
 

@@ -3,7 +3,7 @@ import pytest
 
 from keras_bigdata import DataError
 from keras_bigdata.formats import raw
-from keras_bigdata.storage.files import File
+from keras_bigdata.storage.local import File
 from tests.formats.numpy_helpers import assert_same, rows_of, sample
 
 ARRAY = sample((10, 4, 3), ">i2")

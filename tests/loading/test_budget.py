@@ -13,7 +13,7 @@ import pytest
 
 import keras_bigdata as kbd
 from keras_bigdata.formats import decoded, strided
-from keras_bigdata.loading.held import Held
+from keras_bigdata.loading.row_cache import Held
 from keras_bigdata.order import blocks
 from tests.loading.samples import flat, ids, table, write_gzip, write_shards
 

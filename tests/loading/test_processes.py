@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from keras_bigdata.loading import shared_memory
-from keras_bigdata.loading.processes import Processes, WorkerDied
+from keras_bigdata.workers.processes import Processes, WorkerDied
 from tests.loading import leaks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from keras_bigdata.order.blocks import block_edges
-from keras_bigdata.order.orders import FullShuffle, Order, WindowShuffle
+from keras_bigdata.order.window_shuffle import block_edges
+from keras_bigdata.order.plans import FullShuffle, Order, WindowShuffle
 from keras_bigdata.order.schedule import Point, Schedule
 
 

@@ -9,8 +9,8 @@ import keras_bigdata as kbd
 from keras_bigdata.storage import descriptors, native
 from keras_bigdata.storage.buffers import BufferPool
 from keras_bigdata.storage.cache import BlockCache
-from keras_bigdata.storage.files import File
-from keras_bigdata.storage.sizes import parse_bytes
+from keras_bigdata.storage.local import File
+from keras_bigdata.base.arguments import parse_bytes
 
 MISSING = {
     "native": (),

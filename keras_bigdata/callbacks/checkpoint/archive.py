@@ -9,8 +9,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from keras_bigdata.storage.atomic import replacing
-from keras_bigdata.storage.errors import DataError
+from keras_bigdata.base.atomic import replacing
+from keras_bigdata.base.errors import DataError
 
 VERSION = 1
 _SEAL = b"keras_bigdata checkpoint sha256:"

@@ -1,0 +1,1 @@
+"""What every layer needs: errors, argument checks, row tables, nests, forks and atomic writes."""

@@ -1,0 +1,1 @@
+"""Arrays as samples and labels: aligned columns, classes, splits, padding and statistics."""

@@ -1,0 +1,169 @@
+"""From the bytes of a CSV or TSV file to its rows: the encoding, the separator and the header."""
+
+import codecs
+import csv
+import io
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Iterator
+from itertools import islice
+
+from keras_bigdata.base.errors import DataError
+
+#: The header must be among this many rows that are not blank.
+HEADER_ROWS = 30
+FILE_COLUMNS = ("file", "filename", "file_name", "filepath", "file_path", "path")
+USUAL_NAMES = (*FILE_COLUMNS, "split", "class", "label", "labels", "target")
+
+Row = tuple[int, list[str]]
+
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", re.IGNORECASE)
+# A number or a file name with its suffix is a value, never a column's name.
+_VALUE = re.compile(rf"{_NUMBER.pattern}|.+\.(np[yz]|h5|hdf5?|png|jpe?g|wav|dat|bin|pkl|mat)", re.IGNORECASE)
+_NOT_TEXT = re.compile(r"[\x00-\x08\x0e-\x19]")
+_OTHER_FILES = (
+    ((b"PK\x03\x04", b"\xd0\xcf\x11\xe0"), "a spreadsheet workbook or a zip file. Export the sheet as CSV"),
+    ((b"\x1f\x8b",), "compressed with gzip. Unpack it"),
+    ((b"version https://git-lfs",), "a Git LFS pointer, not the table. Fetch it with `git lfs pull`"),
+    ((b"<!doctype", b"<!DOCTYPE", b"<html", b"<HTML", b"<?xml"), "a web page. Download the table itself"),
+)
+
+
+def fold(name: str) -> str:
+    """A column's name without what people vary: letter case, and spaces against underscores."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).casefold().strip().lstrip("# "))
+
+
+def decode(data: bytes, path: str) -> str:
+    for starts, what in _OTHER_FILES:
+        if data[:200].lstrip().startswith(starts):
+            raise DataError(f"{path} is {what}.")
+    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8")
+    if encoding == "utf-8" and 0 in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        # Without a mark of Unicode, this is what a spreadsheet on Windows writes.
+        if encoding != "utf-8" or data.startswith(codecs.BOM_UTF8):
+            raise DataError(
+                f"{path} is not valid {encoding} at byte {error.start:,}. Save it again."
+            ) from error
+        text = data.decode("cp1252", "replace")
+    text = text.rstrip("\0\x1a")
+    if _NOT_TEXT.search(text):
+        raise DataError(f"{path} is not a table: it holds binary data. Save it as CSV, or rename it.")
+    # macOS writes an accent as a character of its own, which would make one class look like two.
+    return unicodedata.normalize("NFC", text).replace("\ufeff", "").replace("\u200b", "")
+
+
+def split(text: str, path: str) -> tuple[str, list[Row]]:
+    """The separator, and the line number and cells of each row that is not blank."""
+    if stated := re.match(r'"?sep=(.)"?[^\w\r\n]*(?=[\r\n])', text, re.IGNORECASE):
+        separator, text = stated[1], text[stated.end() :]
+    else:
+        # Commas come last since they also occur in numbers; a single column has no separator.
+        separator = max("\t;,|\0", key=lambda candidate: _fit(text[: 1 << 16], candidate))
+    rows: list[Row] = []
+    try:
+        rows.extend(_rows(text, separator, strict=True))
+    except csv.Error as error:
+        line = rows[-1][0] if rows else 0
+        raise DataError(
+            f"{path} cannot be split into cells after line {line}: {error}. Look there for a quote that is "
+            "not closed. A quote inside a cell is written twice."
+        ) from error
+    return separator, rows
+
+
+def _rows(text: str, separator: str, strict: bool) -> Iterator[Row]:
+    if strict:
+        # People leave spaces after a closing quote, which a strict reader would refuse.
+        text = re.sub(rf'(?<=[^"{re.escape(separator)}\s])" +(?={re.escape(separator)}|[\r\n]|$)', '"', text)
+    reader = csv.reader(
+        io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=strict
+    )
+    line = 1
+    for row in reader:
+        cells = [cell.strip() for cell in row]
+        if any(cells):
+            yield line, cells
+        line = reader.line_num + 1
+
+
+def _fit(text: str, separator: str) -> float:
+    """How well a separator explains the text: the share of rows with the usual number of cells."""
+    if separator == "\0":
+        return 0.01
+    try:
+        rows = [cells for _, cells in islice(_rows(text, separator, strict=False), 200)]
+    except csv.Error:
+        return 0
+    wide = [cells for cells in rows if len(cells) > 1]
+    # The header has the separator too, which tells it from a decimal comma or a mark inside names.
+    # pandas heads an index and unnamed columns with ",0,1".
+    if not wide or (all(_NUMBER.fullmatch(cell) for cell in wide[0] if cell) and rows[0][:2] != ["", "0"]):
+        return 0
+    body = rows[rows.index(wide[0]) :]
+    usual = Counter(map(len, wide)).most_common(1)[0][1]
+    return usual / len(rows) if len(wide) * 2 >= len(body) else 0
+
+
+def find_header(rows: list[Row], expected: Collection[str], path: str) -> int:
+    """Which row names the columns. `expected` are folded names that a header is likely to have."""
+    if not rows:
+        raise DataError(f"{path} is empty. A table needs a row of column names, then a row for each sample.")
+    sample = [cells for _, cells in rows[: 10 * HEADER_ROWS]]
+    widths = Counter(_width(cells) for cells in sample)
+    usual = max(widths, key=lambda width: (widths[width], width))
+
+    def is_value(number: int) -> bool:
+        """A word that comes back further down its column is a label, though it reads like a name."""
+        cells = sample[number]
+        place = next(at for at, cell in enumerate(cells) if fold(cell) in expected)
+        return any(other[place : place + 1] == [cells[place]] and other != cells for other in sample)
+
+    def may_follow_title(number: int) -> bool:
+        full = sum(_width(cells) >= usual for cells in sample[:number])
+        if full and rows[number][0] == rows[number - 1][0] + 1:
+            # Right below a full row, this could as well be the first sample.
+            alone = sum(fold(cell) in (*expected, *USUAL_NAMES) for cell in sample[number]) == 1
+            return full == 1 and not (alone and any(map(_VALUE.fullmatch, sample[number])))
+        return True
+
+    # A title is narrower than the table, or lacks the names that a row below it has.
+    named = {
+        number: (_width(cells) >= usual, count)
+        for number, cells in enumerate(sample[:HEADER_ROWS])
+        if (count := sum(fold(cell) in expected for cell in cells))
+        and (_width(cells) > 1 or usual == 1)
+        and not is_value(number)
+        and may_follow_title(number)
+    }
+    if named:
+        return max(named, key=named.__getitem__)
+    for number, cells in enumerate(sample[:HEADER_ROWS]):
+        if _width(cells) < usual or (usual == 1 and cells[0].startswith("#") and len(rows) > 1):
+            continue
+        values = [_VALUE.fullmatch(cell) for cell in cells if cell]
+        if any(values) and number and _width(sample[number - 1]) > 1:
+            return number - 1
+        if all(values) and cells[0]:
+            break
+        return number
+    raise DataError(
+        f"{path} has no row of column names: line {rows[number][0]} starts with {cells[0][:40]!r}. "
+        "Add a first line that names the columns, such as file,class."
+    )
+
+
+def _width(cells: list[str]) -> int:
+    """The number of cells, without the empty ones at the end that spreadsheets pad with."""
+    return max(at for at, cell in enumerate(cells) if cell) + 1

@@ -1,0 +1,336 @@
+"""HDF5 files, which netCDF4 and MATLAB v7.3 files also are: what they hold, and the best way to read it."""
+
+import fnmatch
+import math
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from keras_bigdata.formats import hdf5_filters as filters
+from keras_bigdata.formats.container import Entry, Refused
+from keras_bigdata.formats.hdf5.chunks import Chunked
+from keras_bigdata.formats.hdf5.handles import BrokenLink, Dataset, beside, decoded, encoded, opened, resolve
+from keras_bigdata.formats.hdf5_table import can_list_chunks, chunk_grid
+from keras_bigdata.formats.hdf5.virtual import Virtual
+from keras_bigdata.formats.indexable import Indexable
+from keras_bigdata.formats.shard import Piece
+from keras_bigdata.formats.strided import Stored
+from keras_bigdata.base.errors import DataError
+from keras_bigdata.storage.local import File
+from keras_bigdata.base.arguments import format_bytes
+
+MAGIC = b"\x89HDF\r\n\x1a\n"
+#: A dataset may lack this many bytes, and a sample that is not all in the file may be this large.
+MAX_UNWRITTEN_BYTES = 2**44
+MAX_SAMPLE_BYTES = 2**34
+_MAX_NESTING = 8
+_MAX_GZIP_RATIO = 1032
+_MATLAB_INTERNALS = ("#refs#", "#subsystem#")
+
+
+def is_valid(file: File) -> bool:
+    """Whether there is an HDF5 superblock, at the start or after a user block of 512, 1024... bytes."""
+    offset = 0
+    while offset + len(MAGIC) < file.size:
+        head = file.read(offset, len(MAGIC) + 1)
+        if head[:-1] == MAGIC and head[-1] <= 4:
+            return True
+        offset = max(512, 2 * offset)
+    return False
+
+
+class Listing(Mapping[str, Entry]):
+    """The datasets of a file by key. Only those that are asked for are looked at."""
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+        self._last: Entry | None = None
+
+    def __getitem__(self, key: str) -> Entry:
+        entry = self._last
+        if entry is None or entry.key != key:
+            try:
+                file, name, kind = resolve(self.file, key)
+            except BrokenLink as error:
+                return Refused(self.file.path, key, str(error))
+            if kind != "dataset":
+                raise KeyError(key)
+            entry = self._last = Hdf5Entry(self.file.path, key, file, name)
+        return entry
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    @cached_property
+    def _keys(self) -> list[str]:
+        return sorted(self.walk())
+
+    def walk(self) -> Iterator[str]:
+        """The keys as they are found. Each costs a read, so a message should take only the first few."""
+        seen, groups = set(), [""]
+        for group in groups:
+            file, name, _ = resolve(self.file, group)
+            identity, children = _children(file, name)
+            # A link may lead back to a group above it.
+            if identity in seen:
+                continue
+            seen.add(identity)
+            for child in children:
+                key = f"{group}/{child}".lstrip("/")
+                kind = self._kind(key)
+                if kind == "group" and key not in _MATLAB_INTERNALS:
+                    groups.append(key)
+                elif kind == "dataset":
+                    yield key
+
+    def _kind(self, key: str) -> str:
+        """As `resolve`, but a netCDF dimension is nothing, and a broken link is listed for its message."""
+        try:
+            file, name, kind = resolve(self.file, key)
+        except BrokenLink:
+            return "dataset"
+        if kind == "dataset":
+            with opened(file) as handle:
+                return "" if _is_dimension(handle.dataset(name)) else kind
+        return kind
+
+    def is_group(self, key: str) -> bool:
+        return resolve(self.file, key)[2] == "group"
+
+    def matching(self, pattern: str, *, members: bool = False) -> list[str]:
+        """The keys that a glob pattern matches, a level at a time; or the `members` of a group."""
+        keys = [pattern.strip("/")] if members else [""]
+        for part in filter(None, ["*"] if members else pattern.split("/")):
+            if not any(sign in part for sign in "*?["):
+                keys = [f"{key}/{part}" for key in keys]
+                continue
+            groups, keys = keys, []
+            for group in groups:
+                file, name, kind = resolve(self.file, group)
+                children = _children(file, name)[1] if kind == "group" else []
+                found = [part] if part in children else [c for c in children if fnmatch.fnmatchcase(c, part)]
+                keys += [f"{group}/{child}" for child in found if child not in _MATLAB_INTERNALS]
+        keys = [key.lstrip("/") for key in keys]
+        # Telling a dataset from a group costs a read; among very many, a stray one is named when reached.
+        return keys if len(keys) > 5000 else [key for key in keys if self._kind(key) == "dataset"]
+
+
+def _children(file: File, name: str) -> tuple[tuple[str, int], list[str]]:
+    """What identifies a group, and the names in it."""
+    import h5py
+
+    names: list[bytes] = []
+    with opened(file) as handle:
+        group = h5py.h5g.open(handle.root.id, encoded(name))
+        group.links.iterate(names.append, order=h5py.h5.ITER_NATIVE)
+        return (file.location, h5py.h5g.get_objinfo(group).objno), list(map(decoded, names))
+
+
+def _is_dimension(dataset: Any) -> bool:
+    import h5py
+
+    if not h5py.h5a.exists(dataset.id, b"NAME"):
+        return False
+    return "netCDF dimension but not a netCDF variable" in str(dataset.attrs["NAME"])
+
+
+def problem_of(dataset: Any, label: str) -> str | None:
+    """Why an open dataset cannot give samples, if it cannot."""
+    import h5py
+
+    if dataset.shape is None or h5py.h5a.exists(dataset.id, b"MATLAB_empty"):
+        return f"{label} is empty: it has no shape and no values. Pick another key."
+    if _is_dimension(dataset):
+        return f"{label} is a netCDF dimension: it has a length but no data. Pick one of the variables."
+    if h5py.check_ref_dtype(dataset.dtype.base):
+        return (
+            f"{label} holds references to other objects (in MATLAB, a cell array), not values. Save the "
+            "data as one numeric array, or as one dataset for each sample and pass stack=True."
+        )
+    options = dataset.id.get_create_plist()
+    for code, _, _, name in map(options.get_filter, range(options.get_nfilters())):
+        if problem := filters.missing_filter(code, name, label):
+            return problem
+    return None
+
+
+class Hdf5Entry(Entry):
+    """The dataset `name` of `file`, which the user knows as `key` of `path`."""
+
+    def __init__(self, path: str, key: str, file: File, name: str, nesting: int = 0) -> None:
+        import h5py
+
+        super().__init__(path, key, (), np.dtype(object))
+        self._file, self._name, self._nesting = file, name, nesting
+        self._virtual: Virtual | None = None
+        with opened(file, self.label) as handle:
+            dataset = handle.dataset(name)
+            options = dataset.id.get_create_plist()
+            layout = options.get_layout()
+            pipeline = [options.get_filter(place) for place in range(options.get_nfilters())]
+            self._codes = [code for code, *_ in pipeline]
+            self.compression = (
+                "+".join(filters.filter_name(code, text) for code, *_, text in pipeline) or None
+            )
+            try:
+                self.dtype = dataset.dtype
+            except (TypeError, ValueError) as error:
+                self.problem = (
+                    f"{self.label} has a type that numpy lacks ({error}). Save it as plain numbers."
+                )
+                return
+            if layout != h5py.h5d.VIRTUAL:
+                self.shape, self.chunks = dataset.shape or (), dataset.chunks
+                self.problem = problem_of(dataset, self.label)
+                self._plain = _is_plain(dataset, pipeline)
+                self._external = dataset.external if options.get_external_count() else None
+                contiguous = layout == h5py.h5d.CONTIGUOUS and not self._external
+                self._unwritten = contiguous and not dataset.id.get_storage_size()
+                self._offset = dataset.id.get_offset() if contiguous and not self._unwritten else None
+                return
+        try:
+            self._virtual = Virtual(file, name, self.label, self._source)
+            self.shape, self.chunks = self._virtual.shape, self._virtual.chunks
+        except DataError as error:
+            self.problem = str(error)
+
+    def _source(self, path: str, key: str) -> "Hdf5Entry":
+        file, name, kind = resolve(self._file if path == self._file.location else File(path), key)
+        if kind != "dataset" or self._nesting >= _MAX_NESTING:
+            raise DataError(
+                f"{self.label} is a virtual dataset whose source {key!r} in {path} is missing or leads back "
+                "to it, so its rows would read as zeros. Restore that source."
+            )
+        entry = Hdf5Entry(path, key, file, name, self._nesting + 1)
+        if entry.problem:
+            raise DataError(entry.problem)
+        return entry
+
+    def sliceable(self) -> Any:
+        """The dataset as h5py would give it."""
+        return self._virtual or Dataset(
+            self._file, self._name, plugins=any(map(filters.needs_plugin, self._codes))
+        )
+
+    def _piece(self, axis: int | None, field: tuple[str, ...]) -> Piece:
+        self._check_written(axis)
+        piece = self._direct(axis, field) if math.prod(self.shape) and not self._virtual else None
+        if piece is None:
+            piece = Indexable(self.sliceable(), self, axis, field)
+            piece.file = self._file
+            piece.weigh_objects()
+        piece.path = self.path
+        return piece
+
+    def _direct(self, axis: int | None, field: tuple[str, ...]) -> Piece | None:
+        """A piece that goes round h5py, if there can be one."""
+        file, offset = self._file, self._offset
+        if self._external:
+            if len(self._external) > 1 or not self._plain:
+                _check_external(self._external, self.label)
+                return None
+            name, offset, _ = self._external[0]
+            file = File(beside(file.location, name, "HDF5_EXTFILE_PREFIX") or name)
+        if not self._plain:
+            return None
+        if offset is not None:
+            if offset + math.prod(self.shape) * self.dtype.itemsize > file.size:
+                raise DataError(
+                    f"{self.label} has shape {self.shape}, more than {file.path} holds: that file is "
+                    "truncated or damaged. Download or copy it again."
+                )
+            return Stored(file, self.key, self.shape, self.dtype, offset).piece(axis, field)
+        if self.chunks and axis is not None:
+            return Chunked(self.sliceable(), self, self._codes, axis, field)
+        if self.chunks:
+            return _Whole(Chunked(self.sliceable(), self, self._codes, 0, field))
+        return None
+
+    def _check_chunks(self, dataset: Any, written: int) -> None:
+        """Refuse large chunks that the stored bytes cannot fill, before room is made for one."""
+        size = math.prod(self.chunks or ()) * self.dtype.itemsize
+        bounded = size > 1 << 24 and filters.can_undo(self._codes)
+        if bounded and size * written > dataset.get_storage_size() * _MAX_GZIP_RATIO:
+            raise DataError(
+                f"{self.label} claims chunks of {format_bytes(size)}, more than its stored bytes can inflate "
+                "to. The file is damaged: copy or write it again."
+            )
+
+    def _check_written(self, axis: int | None) -> None:
+        """Warn of values that are not in the file; refuse sizes that only a bad header would claim."""
+        values = math.prod(self.shape)
+        if not values:
+            return
+        if self._virtual:
+            share, what = self._virtual.unmapped / values, "has values with no source"
+        elif self.chunks:
+            total = math.prod(chunk_grid(self.shape, self.chunks))
+            with opened(self._file, self.label) as handle:
+                dataset = handle.dataset(self._name).id
+                written = dataset.get_num_chunks()
+                self._check_chunks(dataset, written)
+            missing = total - written
+            share, what = missing / total, f"has {missing:,} of {total:,} chunks that were never written"
+        else:
+            share, what = float(self._unwritten), "was never written"
+        if share <= 0:
+            return
+        size = values * self.dtype.itemsize
+        if (
+            size * share > MAX_UNWRITTEN_BYTES
+            or size / (1 if axis is None else self.shape[axis]) > MAX_SAMPLE_BYTES
+        ):
+            raise DataError(
+                f"{self.label} claims shape {self.shape}, or {format_bytes(size)}, but {what}: the file has "
+                f"only {format_bytes(self._file.size)}. Its header is damaged, or it was made too large; "
+                "write it again."
+            )
+        warnings.warn(
+            f"{self.label} {what}. Those values read as the fill value, usually zero. Check that the program "
+            "that wrote the file ran to its end.",
+            stacklevel=2,
+        )
+
+
+class _Whole(Piece):
+    """All the rows of a piece as one sample."""
+
+    def __init__(self, rows: Piece) -> None:
+        super().__init__(rows.path, (1, *rows.shape), rows.dtype)
+        self.rows = rows
+        self.file = rows.file
+
+    def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
+        if stop > start:
+            self.rows.read_into(0, len(self.rows), out[0])
+
+
+def _is_plain(dataset: Any, pipeline: list[Any]) -> bool:
+    """Whether we can get at the bytes ourselves, and h5py would hand them over unconverted."""
+    import h5py
+
+    dtype = dataset.dtype
+    if dtype.hasobject or dtype.subdtype or not filters.can_undo([code for code, *_ in pipeline]):
+        return False
+    if any(code == filters.SHUFFLE and values[:1] != (dtype.itemsize,) for code, _, values, _ in pipeline):
+        return False
+    if dataset.chunks and not can_list_chunks(dataset):
+        return False
+    return bool(dataset.id.get_type().equal(h5py.h5t.py_create(dtype, logical=True)))
+
+
+def _check_external(segments: list[tuple[str, int, int]], label: str) -> None:
+    for name, offset, size in segments:
+        # HDF5 reads zeros past the end of such a file. A last segment may have no set size.
+        if not os.path.isfile(name) or (size < 2**63 and os.path.getsize(name) < offset + size):
+            raise DataError(
+                f"{label} keeps its data in {name}, which is missing or too short. Restore that file, or "
+                "run from the folder that holds it."
+            )

@@ -1,0 +1,143 @@
+"""The arrays and label lists inside a pickle, which may be a file of its own or the body of an .npy."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from keras_bigdata.storage.decoded import Latin1, Source
+from keras_bigdata.formats.container import Entry, Refused
+from keras_bigdata.formats.pickle.lists import list_entry
+from keras_bigdata.formats.pickle.reader import MAX_DEPTH, read_pickle
+from keras_bigdata.formats.pickle.values import Array, Dict, Items, Set, Span, Tuple
+from keras_bigdata.formats.strided import InMemory, Stored
+from keras_bigdata.base.errors import DataError
+from keras_bigdata.storage.local import File
+
+MAX_KEYS = 1_000_000
+# A longer tuple is more likely to be rows than parts such as (x, y).
+_MAX_PARTS = 16
+_MAX_KEY_CHARACTERS = 64 << 20
+_MAX_GATHERED = 20_000_000
+# Keys that a pickle only repeats count many times, so that a bomb of them is refused early.
+_REPEAT_COST = 10
+_START = re.compile(
+    rb"\x80[\x02-\x05]|\([ld]p[01]\r?\n|\(*[]}]q[\x00\x01]|\(*c(numpy|copy_reg\n|collections\n)"
+)
+
+
+def looks_like(head: bytes) -> bool:
+    """Whether a file that starts with `head` may be a pickle. Raw bytes can, by chance."""
+    return _START.match(head) is not None
+
+
+def entries(file: File) -> Mapping[str, Entry]:
+    """What the pickle holds: "" for a bare array or list, "a/b" in nested dicts, "0" in a tuple."""
+    return entries_at(file, 0, file.size, "")
+
+
+def entries_at(source: Source, start: int, end: int, key: str) -> Mapping[str, Entry]:
+    label = f"{key!r} in {source.path}" if key else source.path
+    return _Contents(source, label, key, read_pickle(source, start, end, label))
+
+
+class _Contents(Mapping[str, Entry]):
+    """The leaves of a pickled value. A list becomes an array only when its key is asked for."""
+
+    def __init__(self, source: Source, label: str, key: str, value: Any) -> None:
+        self._source = source
+        self._label = label
+        self._leaves: dict[str, Any] = {}
+        self._visited = self._characters = self._gathered = 0
+        self._walked: dict[int, Any] = {}
+        self._add(key, value, 0)
+
+    def _add(self, key: str, value: Any, depth: int) -> None:
+        # A pickle can name one dict many times, or within itself, so its size is no bound on the walk.
+        self._visited += 1
+        self._characters += len(key)
+        if depth > MAX_DEPTH or self._visited > MAX_KEYS or self._characters > _MAX_KEY_CHARACTERS:
+            raise self._too_large()
+        if isinstance(value, Array) and isinstance(value.data, Items) and not value.shape:
+            self._add(key, value.data[0], depth + 1)
+        elif (parts := self._parts(value)) is not None:
+            if id(value) in self._walked:
+                self._visited += _REPEAT_COST * len(parts)
+            self._walked[id(value)] = value
+            for name, part in parts.items():
+                self._add(f"{key}/{name}" if key else name, part, depth + 1)
+        elif key in self._leaves:
+            raise DataError(f"{self._label} has two keys that both read {key!r}. Rename one of them.")
+        else:
+            self._leaves[key] = value
+
+    def _too_large(self) -> DataError:
+        return DataError(
+            f"{self._label} is a pickle that holds itself, is nested more than {MAX_DEPTH} levels deep or "
+            f"has more than {MAX_KEYS:,} keys, which is over the limit. Save the arrays in a flat dict."
+        )
+
+    def _parts(self, value: Any) -> Mapping[str, Any] | None:
+        """The named parts of a value that is several arrays; None if it is to be read as one."""
+        if isinstance(value, Dict):
+            return value
+        if isinstance(value, Array) and isinstance(value.data, Items) and len(value.shape) == 1:
+            value = value.data
+        if not isinstance(value, Items) or isinstance(value, Set) or not value:
+            return None
+        few = len(value) <= _MAX_PARTS and all(isinstance(item, Items | Dict | Array) for item in value)
+        if few and (isinstance(value, Tuple) or len({_sort(item) for item in value}) > 1):
+            return {str(number): item for number, item in enumerate(value)}
+        # Records, such as [{"x": ..., "y": ...}, ...] or [(x, y), ...], give a key for each column.
+        first = value[0]
+        mixed = isinstance(first, Tuple) and len({_sort(item) for item in first[:_MAX_PARTS]}) > 1
+        if not mixed and not isinstance(first, Dict):
+            return None
+        self._gathered += len(value) * (len(first) + 1)
+        if self._gathered > _MAX_GATHERED:
+            raise self._too_large()
+        if any(type(row) is not type(first) or len(row) != len(first) for row in value):
+            return None
+        if isinstance(first, Dict) and any(row.keys() != first.keys() for row in value):
+            return None
+        names: Any = first.keys() if isinstance(first, Dict) else range(len(first))
+        return {str(name): Items(row[name] for row in value) for name in names}
+
+    def __len__(self) -> int:
+        return len(self._leaves)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._leaves)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._leaves
+
+    def __getitem__(self, key: str) -> Entry:
+        if not isinstance(self._leaves[key], Entry):
+            try:
+                self._leaves[key] = self._entry(key, self._leaves[key])
+            except DataError as error:
+                return Refused(self._source.path, key, str(error))
+        return self._leaves[key]
+
+    def _entry(self, key: str, value: Any) -> Entry:
+        if not isinstance(value, Array) or not isinstance(value.data, bytes | Span):
+            return list_entry(self._source, key, value)
+        if isinstance(value.data, bytes):
+            return InMemory(self._source.path, key, value.load())
+        source, offset = value.data.source, value.data.offset
+        if value.data.kind is Latin1:
+            label = f"{key!r} in {source.path}" if key else source.path
+            source, offset = Latin1(source, offset, value.data.length, value.nbytes, label), 0
+        return Stored(source, key, value.shape, value.dtype, offset, order=value.order)
+
+
+def _sort(value: Any) -> Any:
+    """What values must share to be rows of one array."""
+    if isinstance(value, Array) and value.data is not None and value.shape:
+        return len(value.shape), value.shape[-1] if len(value.shape) > 1 else None
+    if isinstance(value, Items):
+        inner = value[0] if value else None
+        return (2, len(inner)) if isinstance(inner, Items) else (1, None)
+    return (
+        "dict" if isinstance(value, Dict) else "text" if isinstance(value, str | bytes | Span) else "number"
+    )

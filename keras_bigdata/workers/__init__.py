@@ -1,0 +1,1 @@
+"""Background threads and processes, and the memory that they share."""
