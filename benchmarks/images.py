@@ -151,7 +151,7 @@ def jpeg_row(folder, augmented, cached=False):
 
 def uncached(flow):
     while True:
-        flow._feeder._cache.clear()
+        flow._prefetcher._cache.clear()
         yield next(flow)
 
 

@@ -12,6 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from keras_bigdata.loading.cursor import cursor_of
+
 os.environ.setdefault("KERAS_BACKEND", "jax")
 
 import keras
@@ -50,7 +52,7 @@ def main():
         for step in times:
             # Training that far would take minutes, so the sequence is put there and one step is saved.
             with sequence(path) as data:
-                data.load_state_dict(data._course().state(step - 1))
+                data.load_state_dict(cursor_of(data).state(step - 1))
                 one_step(model, data, Path(scratch, str(step)))
         for repeat in range(15):
             for step, seconds in times.items():

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from keras_bigdata.arrays.series import windows
     from keras_bigdata.loading.functions import per_sample
     from keras_bigdata.loading.loader import Loader
-    from keras_bigdata.data.split_table import save_split
     from keras_bigdata.loading.statistics import statistics
+    from keras_bigdata.loading.views import save_split
     from keras_bigdata.training.accumulation import GradientAccumulation
     from keras_bigdata.training.prediction import predict_to
     from keras_bigdata.training.sequences import ArraySequence, HDF5Sequence, MemmapSequence, NpySequence
@@ -47,7 +47,7 @@ _MODULES = {
     "Loader": "loading.loader",
     "per_sample": "loading.functions",
     "statistics": "loading.statistics",
-    "save_split": "loading.split_files",
+    "save_split": "loading.views",
     "ArraySequence": "training.sequences",
     "MemmapSequence": "training.sequences",
     "NpySequence": "training.sequences",

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-CORE = ["storage", "formats", "arrays", "order", "loading", "cli"]
+CORE = ["base", "storage", "formats", "arrays", "order", "workers", "data", "loading", "cli"]
 LAYERS = [*CORE, "bridges", "training", "callbacks", "image"]
 
 TRAIN = """

@@ -1,34 +1,38 @@
-"""Labels from a table, joined to samples on the table's `file` column."""
+"""Which file a table's cell names, and labels joined to their samples on a table's `file` column."""
 
 import os
-from typing import Any
+import posixpath
+import unicodedata
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_bigdata.arrays.disk_array import DiskArray
-from keras_bigdata.arrays.finder import Finder
-from keras_bigdata.formats.container import listed
-from keras_bigdata.formats.shard import Values
-from keras_bigdata.formats.stack import Stack
-from keras_bigdata.base.errors import DataError
+from keras_bigdata.base.errors import DataError, listed
+from keras_bigdata.formats.shard import MemoryShard
+from keras_bigdata.formats.stack import StackShard
 
 
-def joined_on_file(lead: DiskArray, labels: DiskArray) -> DiskArray | None:
-    """The table columns `labels` in the order of `lead`; None where the tables' own order is all there is."""
-    columns: list[Any] = labels._pieces
-    stacks = [piece for piece in lead._pieces if isinstance(piece, Stack)]
+def joined_on_file(primary: DiskArray, labels: DiskArray) -> DiskArray | None:
+    """The table columns `labels` in the order of `primary`; None where the tables' own order is all there is."""
+    columns: list[Any] = labels.layout.shards
+    stacks = [shard for shard in primary.layout.shards if isinstance(shard, StackShard)]
     unnamed = [column.table for column in columns if column.table.file_column() is None]
     if stacks and unnamed:
         raise DataError(
             f"{unnamed[0].path} has no column 'file', so nothing says which sample a line belongs to. Name "
             f"the column of file names 'file'; the columns are {listed(unnamed[0].names)}."
         )
-    if unnamed or not lead.files or lead.files == labels.files:
+    if unnamed or not primary.files or primary.files == labels.files:
         return None
     lines = _Lines(columns)
     values = labels[:]
-    rows = _of_samples(stacks, lines, values) if stacks else _of_shards(lead, lines)
-    return None if rows is None else DiskArray([Values(values[rows], columns[0].path)], dtype=labels.dtype)
+    rows = _of_samples(stacks, lines, values) if stacks else _of_shards(primary, lines)
+    return (
+        None if rows is None else DiskArray([MemoryShard(values[rows], columns[0].path)], dtype=labels.dtype)
+    )
 
 
 class _Lines:
@@ -74,7 +78,7 @@ class _Lines:
         return [lines[distinct[path]] for path in paths]
 
 
-def _of_samples(stacks: list[Stack], lines: _Lines, values: np.ndarray) -> list[int]:
+def _of_samples(stacks: list[StackShard], lines: _Lines, values: np.ndarray) -> list[int]:
     samples = [(stack, row) for stack in stacks for row in range(len(stack))]
     paths = [
         os.path.join(stack.path, name) if stack.path else name for stack in stacks for name in stack.names
@@ -96,9 +100,9 @@ def _of_samples(stacks: list[Stack], lines: _Lines, values: np.ndarray) -> list[
     return [own[0] for own in found]
 
 
-def _of_shards(lead: DiskArray, lines: _Lines) -> list[int] | None:
+def _of_shards(primary: DiskArray, lines: _Lines) -> list[int] | None:
     """Each file's lines: by their `row` column if there is one, else as they come."""
-    found = lines.about(lead.files)
+    found = lines.about(primary.files)
     # The column may name other things, such as the images that the rows were made from.
     if not any(found):
         return None
@@ -106,7 +110,9 @@ def _of_shards(lead: DiskArray, lines: _Lines) -> list[int] | None:
     if all("row" in table for table in lines.tables):
         numbers = np.concatenate([table.integers("row") for table in lines.tables])
     rows: list[int] = []
-    for path, count, own in zip(lead.files, np.diff(lead._file_starts).tolist(), found, strict=True):
+    for path, count, own in zip(
+        primary.files, np.diff(primary.layout.file_starts).tolist(), found, strict=True
+    ):
         if len(own) != count:
             raise DataError(
                 f"{lines.path} has {len(own):,} lines for {path}, which has {count:,} rows. Give each row a "
@@ -121,3 +127,112 @@ def _of_shards(lead: DiskArray, lines: _Lines) -> list[int] | None:
                 )
         rows += own
     return rows
+
+
+class Match(NamedTuple):
+    """The numbers of the paths that fit. Of two cells that fit one path, the greater `closeness` is meant."""
+
+    numbers: list[int]
+    closeness: tuple[int, int] = (0, 0)
+
+
+class Finder:
+    """Finds a path by its end. All the folders that a cell gives must agree: test/a is never train/a.
+
+    Where no path is spelled as the cell is, the suffix, letter case and a number's leading zeros may differ.
+    """
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        self._given = paths
+        self._paths = list(map(_normal, _absolute(paths)))
+        self._indexes: dict[tuple[int, int], dict[str, list[int]]] = {}
+        self._known: dict[tuple[str, str], Match] = {}
+        self._spellings = list(_SPELLINGS)
+        if len({path.rpartition("/")[2] for path in self._paths}) == 1 < len(paths):
+            # As in patient_7/scan.npy, where the folder names the sample.
+            self._spellings.append((_loose, lambda path: _loose(posixpath.dirname(path))))
+
+    @cached_property
+    def names(self) -> list[str]:
+        return short_names(self._given)
+
+    def find(self, cell: str, table_path: str) -> Match:
+        if (cell, table_path) not in self._known:
+            self._known[cell, table_path] = self._find(_normal(cell), table_path) if cell else Match([])
+        return self._known[cell, table_path]
+
+    def _find(self, name: str, table_path: str) -> Match:
+        end = name.lstrip("/")
+        while end.startswith("../"):
+            end = end[3:]
+        depth = end.count("/") + 1
+        for level, (of_cell, _) in enumerate(self._spellings):
+            if numbers := self._index(level, depth).get(of_cell(end)):
+                nearest = numbers if len(numbers) == 1 else self._nearest(name, table_path, level, numbers)
+                return Match(nearest, (depth, -level))
+        return Match([])
+
+    def _index(self, level: int, depth: int) -> dict[str, list[int]]:
+        """The paths by their last `depth` steps."""
+        if (level, depth) not in self._indexes:
+            index: dict[str, list[int]] = {}
+            for number, path in enumerate(map(self._spellings[level][1], self._paths)):
+                index.setdefault("/".join(path.rsplit("/", depth)[-depth:]), []).append(number)
+            self._indexes[level, depth] = index
+        return self._indexes[level, depth]
+
+    def _nearest(self, name: str, table_path: str, level: int, numbers: list[int]) -> list[int]:
+        """Of paths that end alike, the one that `name` leads to from the files' folder or the table's."""
+        of_cell, of_path = self._spellings[level]
+        for folder in (self._root, _normal(os.path.dirname(os.path.abspath(table_path)))):
+            whole = of_cell(posixpath.normpath(posixpath.join(folder, name)))
+            if found := [number for number in numbers if of_path(self._paths[number]) == whole]:
+                return found
+        return numbers
+
+    @cached_property
+    def _root(self) -> str:
+        return self._paths[0].removesuffix(_normal(self.names[0]))
+
+
+def short_names(paths: Sequence[str]) -> list[str]:
+    """The paths from the folder that holds them all, which stay true when that folder moves."""
+    whole = _absolute(paths)
+    folder = os.path.join(os.path.commonpath(list(set(map(os.path.dirname, whole)))), "") if whole else ""
+    return [path.removeprefix(folder).replace(os.sep, "/") for path in whole]
+
+
+def _absolute(paths: Sequence[str]) -> list[str]:
+    folder = os.getcwd()
+    return [os.path.normpath(os.path.join(folder, path)) for path in paths]
+
+
+def _normal(name: str) -> str:
+    """One spelling for a path that was written on Windows, macOS or Linux."""
+    return posixpath.normpath(unicodedata.normalize("NFC", name).replace("\\", "/"))
+
+
+def _stem(name: str) -> str:
+    stem, suffix = posixpath.splitext(name)
+    return name if suffix[1:].isdigit() else stem
+
+
+def _loose(name: str) -> str:
+    """A spreadsheet turns the name 007 into the number 7."""
+    folder, slash, last = name.casefold().replace("\xa0", " ").rpartition("/")
+    return folder + slash + (last.lstrip("0") or "0" if last.isdigit() else last)
+
+
+def _loose_stem(name: str) -> str:
+    return _loose(_stem(name))
+
+
+#: How to spell a cell and a path before comparing them, strictest first.
+_SPELLINGS: list[tuple[Callable[[str], str], Callable[[str], str]]] = [
+    (str, str),
+    (str, _stem),
+    (_loose, _loose),
+    (_loose, _loose_stem),
+    (_stem, _stem),
+    (_loose_stem, _loose_stem),
+]

@@ -1,120 +1,187 @@
-"""The one reader: rows in any order, from pieces of any format."""
+"""Shards laid end to end: where each row lies, what it costs, and the one reader for all formats."""
 
-from collections.abc import Sequence
-from functools import cached_property, partial
-from itertools import pairwise
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from keras_bigdata.formats.shard import Extent, Piece, Values
-from keras_bigdata.storage.cache import BlockCache
-from keras_bigdata.storage.local_rows import RowTable, copy_rows
+from keras_bigdata.base.rows import runs_of
+from keras_bigdata.formats.shard import Box, MemoryShard, Shard
+from keras_bigdata.formats.strided import ContiguousShard
+from keras_bigdata.storage.cache import NO_CACHE, BlockCache
+from keras_bigdata.storage.local import LocalFile
+from keras_bigdata.storage.local_rows import RowTable
+from keras_bigdata.storage.native import copy_rows
+from keras_bigdata.storage.source import ByteSource
 
 
-def runs_of(values: np.ndarray) -> list[tuple[int, int]]:
-    """The (first, end) of each run of equal values."""
-    return list(pairwise([0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]))
+class Layout:
+    """The inside of a `DiskArray`, for the rest of the package. Rows are read as C-ordered arrays of `dtype`."""
 
-
-class Reader:
-    """Reads the rows of `pieces`, laid end to end, into C-ordered arrays of `dtype`."""
-
-    def __init__(self, pieces: Sequence[Piece], dtype: np.dtype) -> None:
-        self.pieces = list(pieces)
-        self.dtype = dtype
-        self.sample_shape = next((p for p in self.pieces if len(p)), self.pieces[0]).shape[1:]
-        self.starts = np.cumsum([0, *map(len, self.pieces)], dtype=np.int64)
+    def __init__(self, shards: Sequence[Shard], dtype: Any = None) -> None:
+        self.shards = list(shards)
+        dtype = np.dtype(self.shards[0].dtype if dtype is None else dtype)
+        self.dtype: np.dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
+        #: The first row of each shard, then the number of rows.
+        self.starts = np.cumsum([0, *map(len, self.shards)], dtype=np.int64)
+        self.sample_shape = next((shard for shard in self.shards if len(shard)), self.shards[0]).shape[1:]
+        self.shape = (int(self.starts[-1]), *self.sample_shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Reader, (self.pieces, self.dtype)
+        return type(self), (self.shards, self.dtype)
+
+    # Where the rows lie
+
+    @property
+    def sources(self) -> list[ByteSource]:
+        return [shard.source for shard in self.shards if shard.source is not None]
 
     @cached_property
-    def _table(self) -> tuple[RowTable, np.dtype] | None:
-        """Where all rows are plain bytes of one dtype, a single call reads any of them."""
-        filled = [piece for piece in self.pieces if len(piece)]
-        plain = [p for p in filled if isinstance(p, Extent) and type(p).read_into is Extent.read_into]
-        if len(plain) < len(filled) or len({piece.dtype for piece in plain}) != 1:
+    def files(self) -> tuple[str, ...]:
+        return tuple(path for shard in self.shards for path in shard.paths)
+
+    @cached_property
+    def file_starts(self) -> np.ndarray:
+        """The first row of each file, then the number of rows. Rows in memory count as one file."""
+        counts = [max(len(shard.paths), 1) for shard in self.shards]
+        firsts = np.repeat(self.starts[:-1], counts)
+        within = np.arange(len(firsts)) - np.repeat(np.cumsum(counts) - counts, counts)
+        return np.append(firsts + within, self.shape[0])
+
+    def shard_at(self, row: int) -> tuple[Shard, int]:
+        """The shard that holds a row, and the row's number in it."""
+        number = int(self.starts.searchsorted(row, "right")) - 1
+        return self.shards[number], int(row - self.starts[number])
+
+    def locate(self, row: int) -> tuple[str | None, int]:
+        shard, local = self.shard_at(row)
+        return shard.locate(local)
+
+    def where(self, row: int | None = None) -> str:
+        """The whole array, or one row of it, as a message names it."""
+        if row is not None:
+            path, local = self.locate(row) if self.files else (None, row)
+            return f"row {row}" if path is None else f"{path}, row {local}"
+        if len(self.files) > 1:
+            return f"{len(self.files):,} files, {self.files[0]} to {self.files[-1]}"
+        return self.files[0] if self.files else "memory"
+
+    # What they cost
+
+    @cached_property
+    def row_bytes(self) -> int:
+        if self.dtype.hasobject:
+            return max(shard.row_bytes for shard in self.shards)
+        return math.prod(self.sample_shape) * self.dtype.itemsize
+
+    @cached_property
+    def cached_row_bytes(self) -> int:
+        """What each row adds to a cache."""
+        return self.row_bytes
+
+    @cached_property
+    def block_bytes(self) -> int:
+        """The decoded size of the largest block; 0 where each row can be decoded by itself."""
+        rows = (min(shard.block_rows, len(shard)) for shard in self.shards if shard.block_rows > 1)
+        return max(rows, default=0) * self.row_bytes
+
+    @cached_property
+    def cheap_rows(self) -> bool:
+        """Whether a row by itself costs about its own size: no block to decode, and no read that is too small."""
+        return not self.block_bytes and all(self.row_bytes >= source.read_size for source in self.sources)
+
+    # Reading
+
+    @cached_property
+    def row_table(self) -> RowTable | None:
+        """Where all rows are plain bytes of one dtype in local files, a single call reads any of them."""
+        filled = [shard for shard in self.shards if len(shard)]
+        runs = [
+            (shard.source, len(shard), shard.offset, shard.stride)
+            for shard in filled
+            if isinstance(shard, ContiguousShard) and isinstance(shard.source, LocalFile)
+        ]
+        if len(runs) < len(filled) or len({shard.dtype for shard in filled}) != 1:
             return None
-        runs = [(piece.file, len(piece), piece.offset, piece.stride) for piece in plain]
-        return RowTable(runs, plain[0].row_bytes), plain[0].dtype
+        return RowTable(runs, filled[0].row_bytes, filled[0].dtype)
 
-    def close(self) -> None:
-        self.__dict__.pop("_table", None)
-        for piece in self.pieces:
-            piece.close()
+    def empty(self, count: int) -> np.ndarray:
+        """Room for `count` rows."""
+        return np.empty((count, *self.sample_shape), self.dtype)
 
-    def __del__(self) -> None:
-        # The pool of HDF5 handles outlives the arrays, and would keep their files open.
-        for piece in self.pieces:
-            if piece.file is not None:
-                piece.file.close()
+    def take(self, rows: np.ndarray, cache: BlockCache) -> np.ndarray:
+        """`rows`, whose values are in range, as a new array. Decoded blocks are kept in `cache`."""
+        out = self.empty(len(rows))
+        self.take_into(np.ascontiguousarray(rows, np.int64), out, cache)
+        return out
 
-    def take(self, rows: np.ndarray, out: np.ndarray, cache: BlockCache) -> None:
+    def take_into(self, rows: np.ndarray, out: np.ndarray, cache: BlockCache) -> None:
         """Fill `out` with `rows`, a C-ordered int64 array whose values are in range."""
         if not len(rows):
             return
-        only = self.pieces[0]
-        if self._table is not None:
-            table, dtype = self._table
-            stored = out if dtype == out.dtype else np.empty(out.shape, dtype)
+        only, table = self.shards[0], self.row_table
+        if table is not None:
+            stored = out if table.dtype == out.dtype else np.empty(out.shape, table.dtype)
             table.read(rows, stored)
             if stored is not out:
                 out[...] = stored
-        elif len(self.pieces) == 1 and type(only) is Values:
+        elif len(self.shards) == 1 and type(only) is MemoryShard:
             # np.take would first copy the whole of an array that is not C-ordered.
             if only.dtype == out.dtype and only.values.flags.c_contiguous and only.values.flags.aligned:
                 copy_rows(only.values, rows, out)
             else:
                 out[...] = only.values[rows]
         else:
-            self._take_by_piece(rows, out, cache)
+            slots = np.argsort(rows, kind="stable")
+            ordered = rows[slots]
+            numbers = np.searchsorted(self.starts, ordered, "right") - 1
+            ordered -= self.starts[numbers]
+            for first, end in runs_of(numbers):
+                self.shards[numbers[first]].read(ordered[first:end], out, slots[first:end], cache)
 
-    def _take_by_piece(self, rows: np.ndarray, out: np.ndarray, cache: BlockCache) -> None:
-        slots = np.argsort(rows, kind="stable")
-        ordered = rows[slots]
-        numbers = np.searchsorted(self.starts, ordered, "right") - 1
-        ordered -= self.starts[numbers]
-        for first, end in runs_of(numbers):
-            piece, local, targets = self.pieces[numbers[first]], ordered[first:end], slots[first:end]
-            if piece.block_rows == 1:
-                piece.take_into(local, out, targets)
-                continue
-            for low, high in runs_of(local // piece.block_rows):
-                start = int(local[low]) // piece.block_rows * piece.block_rows
-                wanted, where = local[low:high] - start, targets[low:high]
-                size = min(piece.block_rows, len(piece) - start)
-                if len(wanted) == size and (np.diff(wanted) == 1).all() and (np.diff(where) == 1).all():
-                    piece.read_into(start, start + size, out[where[0] : where[0] + size])
-                elif piece.cacheable and size * piece.row_bytes <= cache.capacity:
-                    block = cache.get((piece, self.dtype, start), partial(self._decode, piece, start, size))
-                    out[where] = block[wanted]
-                else:
-                    span = int(wanted[-1] - wanted[0]) + 1
-                    out[where] = self._decode(piece, int(local[low]), span)[wanted - wanted[0]]
-
-    def _decode(self, piece: Piece, start: int, size: int) -> np.ndarray:
-        block = np.empty((size, *self.sample_shape), self.dtype)
-        piece.read_into(start, start + size, block)
-        return block
-
-    def read(self, start: int, stop: int, out: np.ndarray) -> None:
+    def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
         """Fill `out` with rows start to stop, past any cache."""
-        number = int(np.searchsorted(self.starts, start, "right")) - 1
-        row = start
-        while row < stop:
-            first, end = int(self.starts[number]), min(int(self.starts[number + 1]), stop)
-            if end > row:
-                self.pieces[number].read_into(row - first, end - first, out[row - start : end - start])
-            row, number = end, number + 1
+        for shard, rows, places in self._by_shard(range(start, stop)):
+            shard.read_into(rows.start, rows.stop, out[places])
+
+    def read_box(self, box: Box, out: np.ndarray, cache: BlockCache) -> None:
+        """Fill `out` with part of some rows, reading as little else as the format allows."""
+        for shard, rows, places in self._by_shard(box[0]):
+            shard.read_box((rows, *box[1:]), out[places], cache)
 
     def read_ranges(self, starts: np.ndarray, stops: np.ndarray, out: np.ndarray) -> None:
         """Fill `out` with several ranges of rows, back to back, past any cache."""
         sizes = stops - starts
         slots = np.cumsum(sizes) - sizes
         # One call has the disk work on all of them at once, but takes a number for each row.
-        if len(starts) > 1 and self._table is not None and out.nbytes >= 128 * len(out):
-            self.take(np.repeat(starts - slots, sizes) + np.arange(len(out)), out, BlockCache(0))
+        if len(starts) > 1 and self.row_table is not None and out.nbytes >= 128 * len(out):
+            self.take_into(np.repeat(starts - slots, sizes) + np.arange(len(out)), out, NO_CACHE)
             return
         for start, size, slot in zip(starts.tolist(), sizes.tolist(), slots.tolist(), strict=True):
-            self.read(start, start + size, out[slot : slot + size])
+            self.read_into(start, start + size, out[slot : slot + size])
+
+    def _by_shard(self, rows: range) -> Iterator[tuple[Shard, range, slice]]:
+        """Each shard that `rows` touch, its own numbers for those in it, and their places in `rows`."""
+        done = 0
+        while done < len(rows):
+            shard, first = self.shard_at(rows[done])
+            inside = range(first, len(shard), rows.step)[: len(rows) - done]
+            yield shard, inside, slice(done, done + len(inside))
+            done += len(inside)
+
+    def check(self) -> None:
+        """Raise DataError if a file has changed since it was opened."""
+        for source in self.sources:
+            source.check()
+
+    def close(self) -> None:
+        self.__dict__.pop("row_table", None)
+        for shard in self.shards:
+            shard.close()
+
+    def __del__(self) -> None:
+        # The pool of HDF5 handles outlives the arrays, and would keep their files open.
+        for source in self.sources:
+            source.close()

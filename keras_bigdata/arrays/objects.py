@@ -8,32 +8,34 @@ from typing import Any
 
 import numpy as np
 
-from keras_bigdata.storage.locations import DATA_SUFFIXES
-from keras_bigdata.formats import hdf5_live, mapped
-from keras_bigdata.formats.container import Entry, listed
-from keras_bigdata.formats.indexable import Foreign
-from keras_bigdata.base.errors import DataError
+from keras_bigdata.base.errors import DataError, listed
+from keras_bigdata.formats.container import StoredArray
+from keras_bigdata.formats.hdf5.live import live_array, live_member
+from keras_bigdata.formats.mapped import numpy_array
+from keras_bigdata.formats.registry import data_suffixes
+from keras_bigdata.formats.sliced import ArrayLike
+from keras_bigdata.storage.locations import is_file, is_folder
 
 
-def pick(source: Any, key: str | None) -> tuple[Entry, tuple[str, ...]]:
-    """An entry for `source`, and the fields that `key` picks from its rows."""
+def pick_object(source: Any, key: str | None) -> tuple[StoredArray, tuple[str, ...]]:
+    """A stored array for `source`, and the fields that `key` picks from its rows."""
     h5py = sys.modules.get("h5py")
     if h5py and isinstance(source, h5py.Group):
-        source, key = hdf5_live.member(source, key), None
+        source, key = live_member(source, key), None
     elif key is not None and hasattr(source, "columns"):
         if key not in source.columns:
             raise DataError(
                 f"The table has no column {key!r}. Its columns are {listed(list(source.columns))}."
             )
         source, key = source[key], None
-    return _entry(source), tuple(filter(None, (key or "").split("/")))
+    return _stored_array(source), tuple(filter(None, (key or "").split("/")))
 
 
-def _entry(source: Any) -> Entry:
+def _stored_array(source: Any) -> StoredArray:
     library = type(source).__module__.partition(".")[0]
     h5py = sys.modules.get("h5py")
     if h5py and isinstance(source, h5py.Dataset):
-        return hdf5_live.entry(source)
+        return live_array(source)
     if isinstance(source, list | tuple | range):
         source = _from_list(source)
     elif library in ("pandas", "polars"):
@@ -47,7 +49,7 @@ def _entry(source: Any) -> Entry:
             "The masked array has masked values, which a batch cannot hold. Pass array.filled(value)."
         )
     if isinstance(source, np.ndarray) and source.ndim:
-        return mapped.entry(source)
+        return numpy_array(source)
     sized = hasattr(source, "__len__") or hasattr(source, "shape")
     if (
         not sized
@@ -58,7 +60,7 @@ def _entry(source: Any) -> Entry:
             f"A {type(source).__name__} is not an array of samples. Give a path, a glob, a list of paths, or "
             "anything with a length that can be sliced."
         )
-    return Foreign(source)
+    return ArrayLike(source)
 
 
 def _from_list(values: Sequence[Any]) -> np.ndarray:
@@ -92,8 +94,8 @@ def are_labels(words: Sequence[Any]) -> bool:
     if not words or not all(isinstance(word, str) for word in words):
         return False
     distinct = dict.fromkeys(words)
-    some = [os.path.expanduser(word) for word in islice(distinct, 100)]
-    if any(word.lower().endswith(DATA_SUFFIXES) or os.path.isfile(word) for word in some):
+    some = list(islice(distinct, 100))
+    if any(word.lower().endswith(data_suffixes()) or is_file(word) for word in some):
         return False
     # Classes often have folders of the same names, but they repeat.
-    return len(distinct) < len(words) or not all(os.path.isdir(word) or "*" in word for word in some)
+    return len(distinct) < len(words) or not all(is_folder(word) or "*" in word for word in some)

@@ -2,24 +2,25 @@
 
 import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from keras_bigdata.arrays import objects
+from keras_bigdata.arrays.concatenation import cast_dtype, concatenate
 from keras_bigdata.arrays.disk_array import DiskArray
-from keras_bigdata.storage.locations import expand, is_path, natural_key
-from keras_bigdata.arrays.request import Keys, Request, known_keys
-from keras_bigdata.arrays.concatenation import cast_dtype, joined
-from keras_bigdata.formats.container import Entry
-from keras_bigdata.formats.promotion import holds
-from keras_bigdata.formats.stack import Stack
+from keras_bigdata.arrays.layout import Layout
+from keras_bigdata.arrays.objects import are_labels, pick_object
+from keras_bigdata.arrays.request import KeyOpener, Request, known_keys
 from keras_bigdata.base.errors import DataError
-from keras_bigdata.storage.local import File
-
-__all__ = ["as_array", "open_array"]
+from keras_bigdata.formats.container import StoredArray
+from keras_bigdata.formats.dtypes import holds
+from keras_bigdata.formats.registry import lister
+from keras_bigdata.formats.stack import StackShard
+from keras_bigdata.storage.locations import is_folder, is_path, natural_key, open_source
+from keras_bigdata.storage.source import ByteSource
 
 
 def open_array(
@@ -68,18 +69,18 @@ def open_array(
     )
     source = _as_paths(source, stack)
     if is_path(source) or _is_paths(source):
-        paths = expand(source)
+        paths = lister().expand(source)
         return _stacked(paths, request, astype) if stack else _concatenated(paths, request, astype)
     if stack:
         raise ValueError("stack=True makes a sample of each file or key, so it needs paths, not an array.")
     if isinstance(source, DiskArray) and (key, sample_axis) == (None, 0):
-        request.check(Entry(source._where(), "", source.shape, source.dtype), ())
+        request.check(StoredArray(source.layout.where(), "", source.shape, source.dtype), ())
         if astype is None:
             return source
-        exact = all(holds(source.dtype, p.dtype) and p.dtype.kind in "biufc" for p in source._pieces)
-        if type(source) is DiskArray and exact:
-            return joined(source._pieces, astype)
-    return _from_entries([objects.pick(source, key)], request, astype)
+        exact = all(holds(source.dtype, p.dtype) and p.dtype.kind in "biufc" for p in source.layout.shards)
+        if type(source.layout) is Layout and exact:
+            return concatenate(source.layout.shards, astype)
+    return _from_stored([pick_object(source, key)], request, astype)
 
 
 def _as_paths(source: Any, stack: bool) -> Any:
@@ -99,7 +100,7 @@ def _as_paths(source: Any, stack: bool) -> Any:
 
 def as_array(source: Any) -> DiskArray:
     """Anything that can be x or y as a DiskArray. Unlike `open_array`, a list of words is labels."""
-    if isinstance(source, list | tuple) and _is_paths(source) and objects.are_labels(source):
+    if isinstance(source, list | tuple) and _is_paths(source) and are_labels(source):
         source = np.array(source)
     return open_array(source)
 
@@ -109,43 +110,44 @@ def _is_paths(source: Any) -> bool:
 
 
 def _concatenated(paths: list[str], request: Request, astype: Any) -> DiskArray:
-    return _from_entries((request.pick(request.entries(File(path)), path) for path in paths), request, astype)
+    return _from_stored((request.pick(request.container(path), path) for path in paths), request, astype)
 
 
-def _from_entries(found: Iterable[tuple[Entry, tuple[str, ...]]], request: Request, astype: Any) -> DiskArray:
-    # Each piece is made while its file is still open.
-    opened = [(entry, names, entry.piece(request.sample_axis, names)) for entry, names in found]
-    pieces = [piece for *_, piece in opened]
-    total = sum(map(len, pieces))
-    for entry, names, piece in opened:
-        piece.path = piece.path or None
-        if len(piece) or not total:
-            request.check(entry, names, total)
-    return joined(pieces, astype)
+def _from_stored(
+    found: Iterable[tuple[StoredArray, tuple[str, ...]]], request: Request, astype: Any
+) -> DiskArray:
+    # Each shard is made while its file is still open.
+    opened = [
+        (stored_array, names, stored_array.shard(request.sample_axis, names)) for stored_array, names in found
+    ]
+    shards = [shard for *_, shard in opened]
+    total = sum(map(len, shards))
+    for stored_array, names, shard in opened:
+        shard.path = shard.path or None
+        if len(shard) or not total:
+            request.check(stored_array, names, total)
+    return concatenate(shards, astype)
 
 
 def _stacked(paths: list[str], request: Request, astype: Any) -> DiskArray:
-    file = File(paths[0])
-    entries = request.entries(file)
-    keys = request.matching_keys(entries)
-    model = (
-        Keys(request, file, entries)(keys[0]) if keys else request.sample(*request.pick(entries, paths[0]))
-    )
+    first, keys = _open_keys(request, paths[0])
+    model = first(keys[0]) if keys else request.sample_of_file(paths[0])
     if astype is not None and not np.dtype(astype).itemsize and model.dtype.kind in "SU":
         raise DataError(f"{paths[0]} may not hold the longest string. Give astype a width, such as 'U32'.")
     cast = None if astype is None else cast_dtype([model], astype)
     if not keys:
-        return DiskArray([Stack(paths, request.sample_of_file, model, astype=cast)])
-    stacks = [Stack(keys, Keys(request, file, entries), model, file=file, astype=cast)]
-    for file in map(File, paths[1:]):
-        entries = request.entries(file)
-        keys = _some_keys(request, entries, file)
-        stacks.append(Stack(keys, Keys(request, file, entries), model, file=file, astype=cast))
+        return DiskArray([StackShard(paths, request.sample_of_file, model, astype=cast)])
+    stacks = []
+    for opener, found in chain([(first, keys)], (_open_keys(request, path) for path in paths[1:])):
+        if not found and opener.container is not None and (known := known_keys(opener.container)):
+            raise DataError(f"{opener.path} has no key that matches {request.key!r}. Its keys are {known}.")
+        source = opener.location if isinstance(opener.location, ByteSource) else None
+        stacks.append(StackShard(found, opener, model, path=opener.path, source=source, astype=cast))
     return DiskArray(stacks)
 
 
-def _some_keys(request: Request, entries: Mapping[str, Entry], file: File) -> list[str]:
-    keys = request.matching_keys(entries)
-    if not keys and (known := known_keys(entries)):
-        raise DataError(f"{file.path} has no key that matches {request.key!r}. Its keys are {known}.")
-    return keys
+def _open_keys(request: Request, path: str) -> tuple[KeyOpener, list[str]]:
+    """The keys of one file or folder that are samples, and what opens them."""
+    location = path if is_folder(path) else open_source(path)
+    container = request.container(location)
+    return KeyOpener(request, location, container), request.matching_keys(container)

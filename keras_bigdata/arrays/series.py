@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from keras_bigdata.arrays.disk_array import DiskArray
+from keras_bigdata.arrays.layout import Layout
 from keras_bigdata.arrays.opening import as_array
 from keras_bigdata.arrays.pairing import align
-from keras_bigdata.arrays.layout import Reader
-from keras_bigdata.formats.shard import Extent, Piece
-from keras_bigdata.storage.cache import BlockCache
+from keras_bigdata.base.arguments import whole
 from keras_bigdata.base.errors import DataError
+from keras_bigdata.formats.shard import Box, Shard, as_slices
+from keras_bigdata.formats.strided import ContiguousShard
+from keras_bigdata.storage.cache import NO_CACHE, BlockCache
 
 
 def windows(
@@ -28,52 +30,46 @@ def windows(
     >>> x, y = kbd.windows(kbd.open_array("station_*.npy"), 48, horizon=6)
     >>> train, val = kbd.Loader(x, y).split([0.8, 0.2], shuffle=False)
     """
-    length, stride = _whole("length", length, least=1), _whole("stride", stride, least=1)
-    horizon = _whole("horizon", horizon, least=0)
+    length, stride = whole("length", length, 1), whole("stride", stride, 1)
+    horizon = whole("horizon", horizon, 0)
     source = answers = as_array(series)
     if targets is not None:
         source, answers = align({"series": source, "targets": as_array(targets)}).values()
-    span, sizes = length + horizon, np.diff(source._starts)
+    span, sizes = length + horizon, np.diff(source.layout.starts)
     counts = np.maximum((sizes - span) // stride + 1, 0)
     if not counts.any():
         raise DataError(
-            f"The longest series in {source._where()} has {sizes.max():,} rows, but one window of "
+            f"The longest series in {source.layout.where()} has {sizes.max():,} rows, but one window of "
             f"length={length} with horizon={horizon} needs {span:,}. Shorten them, or check that time is "
             "the first axis (sample_axis= moves it)."
         )
-    same_files = np.array_equal(source._starts, answers._starts)
+    same_files = np.array_equal(source.layout.starts, answers.layout.starts)
     x, y = [], []
     for number, count in enumerate(counts.tolist()):
-        # A file that is too short keeps an empty piece, so that x and y list every file.
-        first, piece = int(source._starts[number]), source._pieces[number]
-        x.append(_Stretch(source, piece, first, (count, length), stride, span))
-        piece = answers._pieces[number] if same_files else piece
-        y.append(_Stretch(answers, piece, first, (count,), stride, span))
-    return _Windows(x), _Windows(y)
+        # A file that is too short keeps an empty shard, so that x and y list every file.
+        first, shard = int(source.layout.starts[number]), source.layout.shards[number]
+        x.append(_WindowShard(source.layout, shard, first, (count, length), stride, span))
+        shard = answers.layout.shards[number] if same_files else shard
+        y.append(_WindowShard(answers.layout, shard, first, (count,), stride, span))
+    return DiskArray(_WindowLayout(x)), DiskArray(_WindowLayout(y))
 
 
 def overlap(array: DiskArray) -> int:
-    """How many of the following rows in its piece share data with a row. Only windows have any."""
-    return max(piece.overlap if isinstance(piece, _Stretch) else 0 for piece in array._pieces)
+    """How many of the following rows in its shard share data with a row. Only windows have any."""
+    return max(shard.overlap if isinstance(shard, _WindowShard) else 0 for shard in array.layout.shards)
 
 
-def _whole(name: str, value: Any, *, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise ValueError(f"{name}={value!r} is not a number of rows. Give a whole number from {least} up.")
-    return int(value)
-
-
-class _Stretch(Piece):
+class _WindowShard(Shard):
     """The windows, or their targets, of one file: `like`. The file starts at row `origin` of `series`.
 
     `axes` is (count, length) for windows and (count,) for targets. A window and its target cover `span` rows.
     """
 
     def __init__(
-        self, series: DiskArray, like: Piece, origin: int, axes: tuple[int, ...], stride: int, span: int
+        self, series: Layout, like: Shard, origin: int, axes: tuple[int, ...], stride: int, span: int
     ) -> None:
         super().__init__(next(iter(like.paths), None), (*axes, *series.shape[1:]), series.dtype)
-        self.series, self.stride, self.span, self.file = series, stride, span, like.file
+        self.series, self.stride, self.span, self.source = series, stride, span, like.source
         self.origin, self.skip = origin, 0 if len(axes) > 1 else span - 1
         self.first = origin + self.skip
         self.length = math.prod(axes[1:])
@@ -86,14 +82,23 @@ class _Stretch(Piece):
 
     def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
         stored = out if out.dtype == self.dtype else np.empty(out.shape, self.dtype)
-        self.gather(self.first + np.arange(start, stop) * self.stride, stored, self.series._cache)
+        self.gather(self.first + np.arange(start, stop) * self.stride, stored, NO_CACHE)
         if stored is not out:
             out[...] = stored
+
+    def read_box(self, box: Box, out: np.ndarray, cache: BlockCache) -> None:
+        firsts = range(self.first, self.first + len(self) * self.stride, self.stride)[as_slices(box)[0]]
+        if len(box) == len(self.series.shape):
+            self.series.read_box((firsts, *box[1:]), out, cache)
+            return
+        for first, window in zip(firsts, out, strict=True):
+            times = range(first, first + self.length)[as_slices(box)[1]]
+            self.series.read_box((times, *box[2:]), window, cache)
 
     def gather(self, firsts: np.ndarray, out: np.ndarray, cache: BlockCache) -> None:
         """Fill `out` with the windows that start at these rows of the series."""
         rows = (firsts[:, None] + np.arange(self.length)).reshape(-1)
-        self.series._reader.take(rows, out.reshape(len(rows), *self.series.shape[1:]), cache)
+        self.series.take_into(rows, out.reshape(len(rows), *self.series.shape[1:]), cache)
 
     def block(self, number: int, cache: BlockCache) -> np.ndarray:
         """The rows of the series under one block of windows. Their targets share the entry in the cache."""
@@ -103,45 +108,44 @@ class _Stretch(Piece):
 
         def decode() -> np.ndarray:
             values = np.empty((stop - start, *self.series.shape[1:]), self.dtype)
-            self.series._reader.read(start, stop, values)
+            self.series.read_into(start, stop, values)
             return values
 
         return cache.get((self.series, start, stop), decode)[self.skip :]
 
 
-class _WindowReader(Reader):
+class _WindowLayout(Layout):
     """Reads a batch of windows in one call, and caches blocks of the series rather than of windows."""
 
-    def __init__(self, stretches: Sequence[_Stretch]) -> None:
-        super().__init__(stretches, stretches[0].dtype)
-        self._stretches = stretches
-        self._like = like = stretches[0]
-        self._firsts = np.array([stretch.first for stretch in stretches]) - self.starts[:-1] * like.stride
-        sizes = [stretch.block_rows for stretch in stretches if len(stretch)]
-        self._in_blocks = bool(like.series._block_bytes) and min(sizes) > 1
-        self._largest_bytes = (max(sizes) * like.stride + like.span) * like.series._row_bytes
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _WindowReader, (self.pieces,)
+    def __init__(self, shards: Sequence[_WindowShard], dtype: Any = None) -> None:
+        super().__init__(shards, dtype)
+        self._windows = shards
+        self._like = like = shards[0]
+        self._firsts = np.array([shard.first for shard in shards]) - self.starts[:-1] * like.stride
+        sizes = [shard.block_rows for shard in shards if len(shard)]
+        self._in_blocks = bool(like.series.block_bytes) and min(sizes) > 1
+        self._largest_bytes = (max(sizes) * like.stride + like.span) * like.series.row_bytes
 
     @cached_property
-    def _ranges(self) -> Reader | None:
+    def _ranges(self) -> Layout | None:
         """Where the series is plain bytes, so is each window: a long row that overlaps the next."""
         series = self._like.series
-        if self._like.length == 1 or series._reader._table is None:
+        if self._like.length == 1 or series.row_table is None:
             return None
-        extents = []
-        for piece, stretch in zip(series._pieces, self.pieces, strict=True):
-            if len(stretch):
-                if not isinstance(piece, Extent) or piece.stride != piece.row_bytes:
+        contiguous = []
+        for shard, windows in zip(series.shards, self.shards, strict=True):
+            if len(windows):
+                if not isinstance(shard, ContiguousShard) or shard.stride != shard.row_bytes:
                     return None
-                step = self._like.stride * piece.stride
-                extents.append(Extent(piece.file, stretch.shape, piece.dtype, piece.offset, step))
-        return Reader(extents, self.dtype)
+                step = self._like.stride * shard.stride
+                contiguous.append(
+                    ContiguousShard(shard.source, windows.shape, shard.dtype, shard.offset, step)
+                )
+        return Layout(contiguous, self.dtype)
 
-    def take(self, rows: np.ndarray, out: np.ndarray, cache: BlockCache) -> None:
+    def take_into(self, rows: np.ndarray, out: np.ndarray, cache: BlockCache) -> None:
         if self._ranges is not None:
-            self._ranges.take(rows, out, cache)
+            self._ranges.take_into(rows, out, cache)
         elif self._in_blocks and self._largest_bytes < cache.capacity:
             self._take_from_blocks(rows, out, cache)
         else:
@@ -156,33 +160,25 @@ class _WindowReader(Reader):
         out = out.reshape(len(rows), length, *self._like.series.shape[1:])
         held, values = None, out
         for slot, number, place in zip(slots.tolist(), numbers.tolist(), places.tolist(), strict=True):
-            stretch = self._stretches[number]
-            block, within = divmod(place, stretch.block_rows)
+            shard = self._windows[number]
+            block, within = divmod(place, shard.block_rows)
             if held != (number, block):
-                held, values = (number, block), stretch.block(block, cache)
+                held, values = (number, block), shard.block(block, cache)
             out[slot] = values[within * stride : within * stride + length]
+
+    @cached_property
+    def cached_row_bytes(self) -> int:
+        """An overlapping window adds `stride` rows to the cache, and a block's last windows as many again."""
+        added = self._like.stride * self._like.series.row_bytes
+        return self.row_bytes if self.row_bytes <= added and not self.block_bytes else 2 * added
+
+    @cached_property
+    def block_bytes(self) -> int:
+        return self._like.series.block_bytes
+
+    def check(self) -> None:
+        self._like.series.check()
 
     def close(self) -> None:
         self.__dict__.pop("_ranges", None)
         self._like.series.close()
-
-
-class _Windows(DiskArray):
-    def __init__(self, stretches: Sequence[_Stretch]) -> None:
-        self._series, self._stride = stretches[0].series, stretches[0].stride
-        super().__init__(stretches)
-        self._reader = _WindowReader(stretches)
-
-    @cached_property
-    def _cached_row_bytes(self) -> int:
-        """An overlapping window adds `stride` rows to the cache, and a block's last windows as many again."""
-        if self._row_bytes <= self._stride * self._series._row_bytes and not self._block_bytes:
-            return self._row_bytes
-        return 2 * self._stride * self._series._row_bytes
-
-    @cached_property
-    def _block_bytes(self) -> int:
-        return self._series._block_bytes
-
-    def _check(self) -> None:
-        self._series._check()

@@ -1,10 +1,23 @@
-"""Byte counts as people write them."""
+"""Checking what callers pass: whole numbers, sizes in bytes, and methods of their own."""
 
 import math
 import numbers
 import re
+from typing import Any
 
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+def is_whole(value: Any, least: int) -> bool:
+    """Whether `value` is an integer of Python or numpy from `least` up. True and False are not."""
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+def whole(name: str, value: Any, least: int) -> int:
+    """`value` as an int, or an error that names the option."""
+    if not is_whole(value, least):
+        raise ValueError(f"{name}={value!r} must be a whole number from {least} up.")
+    return int(value)
 
 
 def parse_bytes(value: float | str, name: str = "memory") -> int:
@@ -27,3 +40,11 @@ def format_bytes(size: float) -> str:
             return f"{size:.3g}{unit}"
         size /= 1000
     return f"{size:,.1f}TB"
+
+
+def overridden(owner: Any, name: str) -> bool:
+    """Whether a method of a loader, a flow or a generator is the user's own."""
+    method = getattr(owner, name, None)
+    # Not __module__, which functools.wraps copies.
+    home = getattr(method, "__globals__", {}).get("__name__", "")
+    return not home.startswith("keras_bigdata.") or getattr(method, "__self__", None) is not owner

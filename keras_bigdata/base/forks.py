@@ -21,7 +21,7 @@ def after_fork(target: _Resettable) -> None:
 
 def _reset_all() -> None:
     for target in list(_registered.values()):
-        target._after_fork()
+        target._after_fork()  # noqa: SLF001 - a hook that each class keeps out of its own interface
 
 
 if hasattr(os, "register_at_fork"):

@@ -72,7 +72,7 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Container:
+class ControlGroup:
     """A Linux control group with a memory limit."""
 
     current: Path
@@ -86,7 +86,7 @@ class Container:
         return Usage("this container", int(self.current.read_text()) - cache, self.limit)
 
 
-def containers(root: Path = Path("/")) -> Iterator[Container]:
+def containers(root: Path = Path("/")) -> Iterator[ControlGroup]:
     """The control groups that limit this process: its own, and those above it."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
@@ -103,12 +103,19 @@ def containers(root: Path = Path("/")) -> Iterator[Container]:
         own = Path(path.lstrip("/"))
         for folder in (mount / group for group in (own, *own.parents)):
             try:
-                found = Container(folder / current_name, int((folder / limit_name).read_text()))
+                found = ControlGroup(folder / current_name, int((folder / limit_name).read_text()))
                 found.usage()
             except (OSError, ValueError):
                 continue
             if found.limit < psutil.virtual_memory().total:
                 yield found
+
+
+def free_memory() -> int:
+    """The bytes that the page cache could grow to without pushing out any program's memory."""
+    holders: list[Machine | ControlGroup] = [Machine(), *containers()]
+    usages = [holder.usage() for holder in holders]
+    return min(usage.limit - usage.used for usage in usages)
 
 
 def _numbers(path: Path) -> dict[str, int]:

@@ -4,16 +4,22 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 
-def map_nest(function: Callable[..., Any], nest: Any, *others: Any) -> Any:
-    """`nest` with `function` applied to each leaf, together with the matching leaves of `others`."""
-    if isinstance(nest, tuple):
-        parts = [map_nest(function, *same) for same in zip(nest, *others, strict=True)]
-        return type(nest)(*parts) if hasattr(nest, "_fields") else tuple(parts)
-    if isinstance(nest, dict):
+def map_nest(function: Callable[..., Any], nest: Any, *others: Any, lists: type | None = None) -> Any:
+    """`nest` with `function` applied to each leaf, together with the matching leaves of `others`.
+
+    None stays None. Lists and mappings other than dicts are leaves, unless `lists` is given: then they are
+    walked too, and come back as that type and as dicts.
+    """
+    if isinstance(nest, Mapping if lists else dict):
         return {
-            key: map_nest(function, part, *(other[key] for other in others)) for key, part in nest.items()
+            key: map_nest(function, nest[key], *(other[key] for other in others), lists=lists) for key in nest
         }
-    return function(nest, *others)
+    if not isinstance(nest, tuple | list if lists else tuple):
+        return None if nest is None else function(nest, *others)
+    parts = [map_nest(function, *same, lists=lists) for same in zip(nest, *others, strict=True)]
+    if hasattr(nest, "_fields"):
+        return type(nest)(*parts)
+    return lists(parts) if lists and isinstance(nest, list) else tuple(parts)
 
 
 def leaves(nest: Any) -> list[Any]:

@@ -1,10 +1,11 @@
 """Tables of row numbers, built a slab at a time so that they cost a few bytes a row."""
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
-
-from keras_bigdata.order.permutation import permute
 
 Rows = range | np.ndarray
 
@@ -29,11 +30,6 @@ def at(rows: Rows, places: slice | np.ndarray) -> np.ndarray:
         run = rows[places]
         return np.arange(run.start, run.stop, run.step, dtype=np.int64)
     return rows.start + rows.step * places.astype(np.int64)
-
-
-def shuffled(run: slice, count: int, key: int) -> np.ndarray:
-    """One run of the permutation of `count` items that `key` gives."""
-    return permute(np.arange(run.start, run.stop, dtype=np.int64), count, key)
 
 
 def ascending(rows: Rows) -> Rows:
@@ -75,3 +71,59 @@ def take_turns(codes: np.ndarray, seen: np.ndarray) -> np.ndarray:
     turns[order] = seen[ordered] + np.arange(len(codes)) - np.searchsorted(ordered, ordered)
     np.add.at(seen, codes, 1)
     return turns
+
+
+def row_numbers(rows: Any, n: int) -> np.ndarray:
+    """Row numbers, which may be negative, or a mask, as checked int64 values in range(n)."""
+    values = np.asarray(rows)
+    if values.dtype == bool:
+        if values.shape != (n,):
+            raise IndexError(f"A mask needs one value for each of the {n:,} rows, not shape {values.shape}.")
+        return np.flatnonzero(values)
+    if not values.size:
+        return np.empty(values.shape, np.int64)
+    if values.dtype.kind not in "iu":
+        raise IndexError(f"Rows are chosen by integers, a slice or a mask, not by {values.dtype} values.")
+    low, high = int(values.min()), int(values.max())
+    if low < -n or high >= n:
+        raise IndexError(f"Row {high if high >= n else low:,} is out of range: there are {n:,} rows.")
+    numbers = values.astype(np.int64, order="C")
+    if low < 0:
+        numbers[numbers < 0] += n
+    return numbers
+
+
+def runs_of(values: np.ndarray) -> list[tuple[int, int]]:
+    """The (first, end) of each run of equal values."""
+    return list(pairwise([0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]))
+
+
+def rows_before(rows: Rows, edges: np.ndarray) -> np.ndarray:
+    """For each edge, how many of the ascending `rows` lie before it."""
+    if isinstance(rows, range):
+        return np.clip(-((rows.start - edges) // rows.step), 0, len(rows))
+    # Edges of a wider type would have numpy copy the whole table to match.
+    inside = edges <= rows[-1]
+    return np.where(inside, np.searchsorted(rows, np.where(inside, edges, 0).astype(rows.dtype)), len(rows))
+
+
+def digest(values: Iterable[np.ndarray]) -> str:
+    """A short fingerprint that is the same on every machine. Saved states hold these."""
+    total = hashlib.sha256()
+    for value in values:
+        _feed(total, value)
+    return total.hexdigest()[:16]
+
+
+def _feed(total: Any, value: Any) -> None:
+    if not isinstance(value, np.ndarray):
+        total.update((value if isinstance(value, bytes) else str(value).encode(errors="replace")) + b"\0")
+    elif value.dtype.names:
+        # The bytes between fields are whatever the buffer held before.
+        for name in value.dtype.names:
+            _feed(total, value[name])
+    elif value.dtype.hasobject:
+        for item in value.flat:
+            _feed(total, item)
+    else:
+        total.update(value.astype(value.dtype.newbyteorder("<"), copy=False).tobytes())

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from keras_bigdata.bridges.structure import map_leaves
-from keras_bigdata.storage.optional import require
+from keras_bigdata.base.errors import require
+from keras_bigdata.base.nests import map_nest
+from keras_bigdata.loading.pipeline import pipeline_of
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -46,7 +47,7 @@ class _Loops:
                 f"{_LIVE_LOOPS} loops over this dataset began after this one. Start a new one."
             )
         arrays: list[np.ndarray] = []
-        map_leaves(lambda spec, leaf: arrays.append(_checked(leaf, spec)), self._spec, next(loop))
+        map_nest(lambda spec, leaf: arrays.append(_checked(leaf, spec)), self._spec, next(loop))
         return arrays
 
 
@@ -55,7 +56,7 @@ def dataset(loader: "Loader") -> "tf.data.Dataset":
     spec = _element_spec(loader)
     loops = _Loops(loader, spec)
     dtypes: list[tf.DType] = []
-    map_leaves(lambda part: dtypes.append(part.dtype), spec)
+    map_nest(lambda part: dtypes.append(part.dtype), spec)
 
     @tf.autograph.experimental.do_not_convert
     def steps(_: Any) -> Any:
@@ -71,7 +72,7 @@ def dataset(loader: "Loader") -> "tf.data.Dataset":
             tensor.set_shape(part.shape)
             return tensor
 
-        return map_leaves(shaped, spec)
+        return map_nest(shaped, spec)
 
     once = tf.data.Dataset.range(1)
     nothing = once.flat_map(tf.autograph.experimental.do_not_convert(lambda zero: once.take(zero)))
@@ -80,20 +81,20 @@ def dataset(loader: "Loader") -> "tf.data.Dataset":
     options = tf.data.Options()
     # The loader reads ahead by itself, and a second look-ahead would move its position past the loop.
     options.experimental_optimization.inject_prefetch = False
-    if loader._options.world_size > 1:
+    if pipeline_of(loader).options.world_size > 1:
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     return epoch.with_options(options)
 
 
 def _element_spec(loader: "Loader") -> Any:
-    options, last = loader._options, len(loader) - 1
+    options, last = pipeline_of(loader).options, len(loader) - 1
     if last < 0:
         raise ValueError(f"{loader!r} has no batches. Use a smaller batch_size, or turn drop_remainder off.")
     # The files fix the shapes, unless a function has its say: then only looking can tell.
     changed = options.augment is not None or options.transform is not None
     probes = [loader[i] for i in (sorted({0, min(1, last), last // 2, last}) if changed else [0])]
-    # A batch holds the store's arrays in the store's order.
-    uneven = iter([array.dtype == object for array in loader._data.arrays.values()])
+    # A batch holds the columns' arrays in their order.
+    uneven = iter([array.dtype == object for array in pipeline_of(loader).columns.arrays.values()])
 
     def spec(*leaves: Any) -> Any:
         if isinstance(leaves[0], tf.RaggedTensor | tf.SparseTensor):
@@ -107,7 +108,7 @@ def _element_spec(loader: "Loader") -> Any:
             shape[1] = None
         return tf.TensorSpec(shape, _dtype(arrays[0].dtype))
 
-    return map_leaves(spec, *probes, lists=tuple)
+    return map_nest(spec, *probes, lists=tuple)
 
 
 @functools.cache

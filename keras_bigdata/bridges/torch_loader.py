@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from keras_bigdata.bridges.structure import map_leaves
-from keras_bigdata.storage.optional import require
+from keras_bigdata.base.errors import require
+from keras_bigdata.base.nests import map_nest
 
 if TYPE_CHECKING:
     import torch
@@ -64,8 +64,8 @@ class TorchLoader(torch.utils.data.DataLoader):
     def __iter__(self) -> Iterator[Any]:
         # The loader reads ahead by itself. Taking a batch early here would move the position past the loop.
         for batch in self.dataset:
-            batch = map_leaves(_tensor, batch)
-            yield map_leaves(_pinned, batch) if self.pin_memory else batch
+            batch = map_nest(_tensor, batch, lists=list)
+            yield map_nest(_pinned, batch, lists=list) if self.pin_memory else batch
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. A loop needs no such call: each one gets the next epoch."""

@@ -13,7 +13,8 @@ import keras
 import numpy as np
 import psutil
 
-from keras_bigdata.loading.cursor import Meter
+from keras_bigdata.loading.cursor import cursor_of, has_cursor
+from keras_bigdata.storage.stats import InputStats
 from keras_bigdata.training import keras_link
 
 _TOLERATED_WAIT = 0.2
@@ -37,7 +38,7 @@ class InputMonitor(keras.callbacks.Callback):
 
     def __init__(self, sequence: Any) -> None:
         super().__init__()
-        if not hasattr(sequence, "_course"):
+        if not has_cursor(sequence):
             raise TypeError(
                 f"InputMonitor needs the sequence, Loader or image flow that fit trains on, not a "
                 f"{type(sequence).__name__}. For to_tf() and to_torch(), give it the loader behind them."
@@ -52,29 +53,29 @@ class InputMonitor(keras.callbacks.Callback):
                 "Give both the same object."
             )
         self._linked = call is not None
-        self._meter = (self.sequence._course() if call is None else call.course).meter
+        self._stats = (cursor_of(self.sequence) if call is None else call.cursor).pipeline.stats
         self._compiling = True
-        self._served_before = self._meter.samples
+        self._served_before = self._stats.samples
         self._advised: set[str] = set()
         if call is not None:
             call.after_step.append(self._step_sent)
             # A strong reference would be a cycle, which keeps the sequence's workers alive after fit.
-            timed = partial(_timed, type(call).batches, weakref.proxy(call), self._meter)
+            timed = partial(_timed, type(call).batches, weakref.proxy(call), self._stats)
             call.batches = timed  # type: ignore[method-assign]
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._sent, self._finished, self._waited = array("d"), array("d"), array("d")
-        self._before = self._after = replace(self._meter)
+        self._before = self._after = replace(self._stats)
         self._began = time.perf_counter()
 
     def on_test_begin(self, logs: Any = None) -> None:
-        # A bridge may feed validation through the same meter.
+        # A bridge may feed validation through the same stats.
         if hasattr(self, "_before") and self._after is self._before:
-            self._after = replace(self._meter)
+            self._after = replace(self._stats)
 
     def _step_sent(self) -> None:
         self._sent.append(time.perf_counter())
-        self._waited.append(self._meter.wait_s)
+        self._waited.append(self._stats.wait_s)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         # Keras calls this once the step's results exist, which on a device can be long after it was sent.
@@ -83,8 +84,10 @@ class InputMonitor(keras.callbacks.Callback):
             self._step_sent()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        after = self._meter if self._after is self._before else self._after
-        work = Meter(*(end - start for start, end in zip(astuple(self._before), astuple(after), strict=True)))
+        after = self._stats if self._after is self._before else self._after
+        work = InputStats(
+            *(end - start for start, end in zip(astuple(self._before), astuple(after), strict=True))
+        )
         seconds, idle = self._times()
         if not self._linked and self._is_unread():
             warnings.warn(
@@ -101,7 +104,7 @@ class InputMonitor(keras.callbacks.Callback):
             self._advise(work, idle / seconds)
 
     def _is_unread(self) -> bool:
-        served = self._meter.samples
+        served = self._stats.samples
         return served == self._served_before and (not served or len(self._sent) > _PEEKED_BATCHES)
 
     def _times(self) -> tuple[float, float]:
@@ -119,7 +122,7 @@ class InputMonitor(keras.callbacks.Callback):
         self._compiling = False
         return float(busy.sum() + idle.sum()), float(idle.sum())
 
-    def _advise(self, work: Meter, share: float) -> None:
+    def _advise(self, work: InputStats, share: float) -> None:
         costs = {"reading": work.read_s, "decoding": work.decode_s, "the transform": work.transform_s}
         cause = max(costs, key=costs.__getitem__)
         if sum(costs.values()) < _LEAST_WORK_S * len(self._sent):
@@ -135,15 +138,15 @@ class InputMonitor(keras.callbacks.Callback):
             )
 
 
-def _timed(batches: Callable[[Any], Iterator[Any]], call: Any, meter: Meter) -> Iterator[Any]:
-    """The batches. Time in a subclass's `__getitem__`, which the loader cannot see, joins the meter."""
-    began, waited = time.perf_counter(), meter.wait_s
+def _timed(batches: Callable[[Any], Iterator[Any]], call: Any, stats: InputStats) -> Iterator[Any]:
+    """The batches. Time in a subclass's `__getitem__`, which the loader cannot see, joins the stats."""
+    began, waited = time.perf_counter(), stats.wait_s
     for batch in batches(call):
-        unseen = max(time.perf_counter() - began - (meter.wait_s - waited), 0)
-        meter.wait_s += unseen
-        meter.transform_s += unseen
+        unseen = max(time.perf_counter() - began - (stats.wait_s - waited), 0)
+        stats.wait_s += unseen
+        stats.transform_s += unseen
         yield batch
-        began, waited = time.perf_counter(), meter.wait_s
+        began, waited = time.perf_counter(), stats.wait_s
 
 
 def _remedy(cause: str, sequence: Any) -> str:

@@ -7,9 +7,9 @@ from typing import Any
 
 import keras
 
-from keras_bigdata.callbacks.checkpoint import Checkpoint
-from keras_bigdata.base.memory_limits import Container, Family, Machine, Usage, containers
 from keras_bigdata.base.arguments import parse_bytes
+from keras_bigdata.base.memory_limits import ControlGroup, Family, Machine, Usage, containers
+from keras_bigdata.callbacks.checkpoint import Checkpoint
 from keras_bigdata.training import keras_link
 
 #: Kept free for the step in progress and the checkpoint: this share of the limit, but no more than this size.
@@ -33,7 +33,7 @@ class MemoryGuard(keras.callbacks.Callback):
         super().__init__()
         if isinstance(limit, float) and limit <= 1:
             raise ValueError(f"limit={limit!r} is not a size. Give bytes, or text such as '12GB'.")
-        self._gauges: list[Family | Container | Machine] = (
+        self._gauges: list[Family | ControlGroup | Machine] = (
             [*containers(), Machine()] if limit is None else [Family(parse_bytes(limit, "limit"))]
         )
         #: The lowest limit that is watched, in bytes.

@@ -1,19 +1,21 @@
 """`keras-bigdata check`: read every row, and say which cannot be trusted."""
 
 import argparse
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from keras_bigdata.arrays.disk_array import DiskArray
-from keras_bigdata.cli import slabs
+from keras_bigdata.arrays.scan import whole_blocks
+from keras_bigdata.base.errors import DataError
+from keras_bigdata.base.progress import progress
 from keras_bigdata.cli.datasets import Dataset, find_datasets, noting_warnings, options_of
 from keras_bigdata.cli.display import Display, counted, printable
-from keras_bigdata.cli.findings import Classes, NonFinite
-from keras_bigdata.formats.shard import Piece
-from keras_bigdata.base.progress import progress
-from keras_bigdata.base.errors import DataError
+from keras_bigdata.data.labels import BadLabel, classes_of
+from keras_bigdata.data.padding import as_uneven
+from keras_bigdata.formats.shard import Shard
 from keras_bigdata.storage.retries import without_pauses
 
 _SLAB_BYTES = 8 << 20
@@ -32,8 +34,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         error = dataset.problem
         if not error and not keys:
             error = f"{dataset.name} holds only single values. Pass --stack if each file is one sample."
-        about = {"name": dataset.name, "files": dataset.files, "format": dataset.format}
-        reports.append({**about, "error": error, "arrays": arrays})
+        reports.append({**dataset.about, "error": error, "arrays": arrays})
     fine = all(not report["error"] and all(array["ok"] for array in report["arrays"]) for report in reports)
     return {"ok": fine, "datasets": reports}
 
@@ -51,12 +52,12 @@ class _Check:
     def run(self, uneven: bool) -> dict[str, Any]:
         warnings: list[str] = []
         with noting_warnings(warnings):
-            arrays = [array._uneven() if uneven else array for array in self._open()]
+            arrays = [as_uneven(array) if uneven else array for array in self._open()]
             rows = sum(map(len, arrays))
             with progress(printable(self.key or self.dataset.name)[-40:], rows, show=rows > 0) as advance:
                 for array in arrays:
-                    for piece in array._pieces:
-                        self._read(piece, array.dtype, advance)
+                    for shard in array.layout.shards:
+                        self._read(shard, array.dtype, advance)
         for path, error in self.dataset.failed_checksums(self.key):
             if not any(path in known for known in self.errors):
                 self.errors.append(str(error))
@@ -82,40 +83,40 @@ class _Check:
         self.errors = self.errors or [failure]
         return arrays
 
-    def _read(self, piece: Piece, dtype: np.dtype, advance: Callable[[int], None]) -> None:
+    def _read(self, shard: Shard, dtype: np.dtype, advance: Callable[[int], None]) -> None:
         self.probes, known = 0, len(self.unreadable)
-        for start, stop in slabs.stretches(piece, _SLAB_BYTES):
-            self._read_stretch(piece, start, stop, dtype)
-            advance(stop - start)
+        for run in whole_blocks(shard, _SLAB_BYTES):
+            self._read_stretch(shard, run.start, run.stop, dtype)
+            advance(run.stop - run.start)
         # A checksum over a whole file fails at its end, but puts every row in doubt.
-        if len(self.unreadable) > known and self.unreadable[known]["start"] > 0 and len(piece.paths) == 1:
+        if len(self.unreadable) > known and self.unreadable[known]["start"] > 0 and len(shard.paths) == 1:
             try:
-                slabs.read(piece, 0, 1, dtype)
+                shard.read_new(0, 1, dtype)
             except DataError as error:
                 del self.unreadable[known:]
-                self._lost(piece, 0, len(piece), error)
-        piece.close()
+                self._lost(shard, 0, len(shard), error)
+        shard.close()
 
-    def _read_stretch(self, piece: Piece, start: int, stop: int, dtype: np.dtype) -> None:
+    def _read_stretch(self, shard: Shard, start: int, stop: int, dtype: np.dtype) -> None:
         try:
-            rows = slabs.read(piece, start, stop, dtype)
+            rows = shard.read_new(start, stop, dtype)
         except DataError as error:
             self.probes += 1
-            blocks = -(-(stop - start) // piece.block_rows)
-            if blocks == 1 or (self.probes > _MOST_PROBES and len(piece.paths) == 1):
-                self._lost(piece, start, stop, error)
+            blocks = -(-(stop - start) // shard.block_rows)
+            if blocks == 1 or (self.probes > _MOST_PROBES and len(shard.paths) == 1):
+                self._lost(shard, start, stop, error)
                 return
-            middle = start + blocks // 2 * piece.block_rows
+            middle = start + blocks // 2 * shard.block_rows
             with without_pauses():
-                self._read_stretch(piece, start, middle, dtype)
-                self._read_stretch(piece, middle, stop, dtype)
+                self._read_stretch(shard, start, middle, dtype)
+                self._read_stretch(shard, middle, stop, dtype)
             return
         for found in (self.nan, self.inf):
-            found.add(rows, lambda row: _locate(piece, start + row))
+            found.add(rows, lambda row: shard.locate(start + row))
         self.classes.add(rows)
 
-    def _lost(self, piece: Piece, start: int, stop: int, error: DataError) -> None:
-        path, first = _locate(piece, start)
+    def _lost(self, shard: Shard, start: int, stop: int, error: DataError) -> None:
+        path, first = shard.locate(start)
         last = self.unreadable[-1] if self.unreadable else None
         if last and (last["file"], last["stop"]) == (path, first):
             last["stop"] += stop - start
@@ -123,10 +124,6 @@ class _Check:
             self.unreadable.append(
                 {"file": path, "start": first, "stop": first + stop - start, "error": str(error)}
             )
-
-
-def _locate(piece: Piece, row: int) -> tuple[str | None, int]:
-    return (piece.paths[row], 0) if len(piece.paths) > 1 else (piece.path, row)
 
 
 def show(report: dict[str, Any]) -> None:
@@ -171,3 +168,79 @@ def _show_details(display: Display, array: dict[str, Any]) -> None:
         sizes = classes.values()
         more = f" and more, of {min(sizes):,} to {max(sizes):,} rows each" if len(classes) > _SHOWN else ""
         display.line(f"  {name}{len(classes):,} class{'es' * (len(classes) > 1)}. {counts}{more}")
+
+
+ROWS_LISTED = 100
+_MOST_CLASSES = 50_000
+
+Locate = Callable[[int], tuple[str | None, int]]
+
+
+class NonFinite:
+    """Counts the values for which `test` holds, and keeps the first rows that have one."""
+
+    def __init__(self, test: Callable[[np.ndarray], np.ndarray]) -> None:
+        self._test = test
+        self.report: dict[str, Any] = {"values": 0, "rows": 0, "first_rows": []}
+
+    def add(self, rows: np.ndarray, locate: Locate) -> None:
+        counts = np.zeros(len(rows), np.int64)
+        for where, values in _floats(rows):
+            if (found := self._test(values)).any():
+                counts[where] += found.reshape(len(values), -1).sum(axis=1)
+        bad, listed = np.flatnonzero(counts), self.report["first_rows"]
+        self.report["values"] += int(counts.sum())
+        self.report["rows"] += len(bad)
+        for row in bad[: ROWS_LISTED - len(listed)].tolist():
+            listed.append(dict(zip(("file", "row"), locate(row), strict=True)))
+
+
+def _floats(rows: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+    """The floating-point parts of some rows, with the rows that each part belongs to."""
+    if rows.dtype.names:
+        for name in rows.dtype.names:
+            yield from _floats(rows[name])
+    elif rows.dtype.kind in "fc":
+        yield slice(None), rows
+    elif rows.dtype.hasobject:
+        for at, item in enumerate(rows.reshape(-1)):
+            if isinstance(item, np.ndarray):
+                row = at * len(rows) // rows.size
+                yield from ((slice(row, row + 1), values) for _, values in _floats(item[None]))
+
+
+class Classes:
+    """Counts labels, for as long as the rows look like labels: names, whole numbers or one-hot rows."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[Any] | None = Counter()
+
+    def add(self, rows: np.ndarray) -> None:
+        if self._counts is None:
+            return
+        labels = _labels(rows)
+        if labels is not None:
+            values, counts = np.unique(labels, return_counts=True)
+            self._counts.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+        if labels is None or len(self._counts) > _MOST_CLASSES:
+            self._counts = None
+
+    @property
+    def report(self) -> dict[str, int] | None:
+        # Many values that never repeat are identifiers.
+        if not self._counts or len(self._counts) == self._counts.total() > 20:
+            return None
+        return {str(label): count for label, count in sorted(self._counts.items())}
+
+
+def _labels(rows: np.ndarray) -> np.ndarray | None:
+    """The classes that a loader would find in these rows, apart from NaN and inf, which are reported already."""
+    single = rows.size == len(rows)
+    if rows.dtype.kind in "Mm":
+        return None
+    if single and rows.dtype.kind == "f":
+        rows = rows[np.isfinite(rows)]
+    try:
+        return rows.reshape(-1) if single and rows.dtype.kind in "biu" else classes_of(rows)
+    except BadLabel:
+        return None

@@ -6,19 +6,16 @@ import os
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.arrays.opening import open_array
-from keras_bigdata.storage.locations import DATA_SUFFIXES, expand, natural_key
-from keras_bigdata.formats import npz
-from keras_bigdata.formats.impostors import identify
-from keras_bigdata.formats.container import Entry, pick
-from keras_bigdata.formats.csv import SUFFIXES
 from keras_bigdata.base.errors import DataError
-from keras_bigdata.storage.local import File
+from keras_bigdata.formats.container import Container, Format, RawLayout, StoredArray, pick
+from keras_bigdata.formats.registry import data_suffixes, identify, lister
+from keras_bigdata.storage.locations import is_file, is_folder
 
 _DEFAULTS = {"dtype": None, "shape": None, "offset": 0, "astype": None, "sample_axis": 0, "stack": False}
 # Among more files than this, names alone decide which belong together.
@@ -46,28 +43,25 @@ def noting_warnings(notes: list[str]) -> Iterator[None]:
 
 
 class Dataset:
-    """Files that `open_array` reads as one. The first that opens stands for all in `entries`."""
+    """Files that `open_array` reads as one. The first that opens stands for all in `container`."""
 
     def __init__(self, files: list[str], options: dict[str, Any], source: str | None = None) -> None:
         self.files, self.options = files, options
         self.source = source or (files[0] if len(files) == 1 else _as_glob(files))
-        self.format: str | None = None
-        self.entries: Mapping[str, Entry] = {}
+        self.format: Format | None = None
+        self.container = Container({})
         self.problem: str | None = None
         self._stacked: dict[str, str] = {}
-        self._keys: list[str] = []
+        self.stored_keys: list[str] = []
         for path in files:
             try:
-                self.format, self.entries = identify(File(path), raw="dtype" in options)
-                listing = self.entries
-                self._keys = listing.leaves() if isinstance(listing, npz.Members) else list(listing)
+                self.format, self.container = identify(path, RawLayout(options.get("dtype")))
+                self.stored_keys = self.container.all_keys()
             except DataError as error:
                 self.problem = self.problem or str(error)
                 continue
             self.problem = None
-            if self.format == "raw":
-                self._keys = [""]
-            elif not self._keys:
+            if not self.stored_keys:
                 self.problem = f"{path} holds no array. Check that it is the right file."
             break
 
@@ -75,14 +69,23 @@ class Dataset:
     def name(self) -> str:
         return self.source if isinstance(self.source, str) else f"{self.files[0]} to {self.files[-1]}"
 
+    @property
+    def about(self) -> dict[str, Any]:
+        """How every report on it starts."""
+        return {"name": self.name, "files": self.files, "format": self.format and self.format.name}
+
+    @property
+    def has_header(self) -> bool:
+        return self.format is not None and self.format.has_header
+
     def keys(self, wanted: list[str]) -> list[str]:
         """`wanted`, or else every key, with one pattern for a long run of numbered ones."""
         if wanted or self.problem:
             return [] if self.problem else wanted
-        if len(self.files) > 1 or self.format not in ("hdf5", "npz"):
-            return self._keys
+        if len(self.files) > 1 or not (self.format and self.format.keys_may_be_samples):
+            return self.stored_keys
         runs = defaultdict(list)
-        for key in self._keys:
+        for key in self.stored_keys:
             runs[re.sub(r"\d+", "*", key)].append(key)
         keys = []
         for pattern, run in runs.items():
@@ -95,32 +98,33 @@ class Dataset:
 
     def other_keys(self) -> dict[str, list[str]]:
         """The keys that the first file lacks, each with the files that have it."""
-        holders, known = defaultdict(list), set(self._keys)
+        holders, known = defaultdict(list), set(self.stored_keys)
         for path in self.files[1:] if any(known) else ():
             other = Dataset([path], self.options)
-            for key in other._keys:
+            for key in other.stored_keys:
                 if key not in known and not other.is_single_value(key):
                     holders[key].append(path)
         return holders
 
     def _is_stack(self, pattern: str, run: list[str]) -> bool:
-        entries = [self.entries[key] for key in run[:: len(run) // _FEWEST_STACKED]]
-        if any(entry.problem for entry in entries) or len({(e.shape, e.dtype) for e in entries}) > 1:
+        arrays = [self.container[key] for key in run[:: len(run) // _FEWEST_STACKED]]
+        if any(each.problem for each in arrays) or len({(each.shape, each.dtype) for each in arrays}) > 1:
             return False
         with suppress(DataError), noting_warnings([]):
             return len(open_array(self.files, pattern, stack=True)) == len(run)
         return False
 
-    def entry(self, key: str) -> Entry | None:
+    def stored_array(self, key: str) -> StoredArray | None:
         """How the first file stores `key`, if it says."""
         with suppress(DataError):
-            return pick(self.entries, self._stacked.get(key, key), self.files[0])[0]
+            if self.has_header:
+                return pick(self.container, self._stacked.get(key, key), self.files[0])[0]
         return None
 
     def is_single_value(self, key: str) -> bool:
         """Whether `key` is a note such as a name or a version, which has no rows."""
-        entry = None if self.options_for(key).get("stack") else self.entry(key)
-        return entry is not None and not entry.shape and not entry.problem
+        stored_array = None if self.options_for(key).get("stack") else self.stored_array(key)
+        return stored_array is not None and not stored_array.shape and not stored_array.problem
 
     def options_for(self, key: str) -> dict[str, Any]:
         return {**self.options, "stack": True} if key in self._stacked else self.options
@@ -129,13 +133,10 @@ class Dataset:
         return open_array(files or self.files, key or None, **self.options_for(key))
 
     def failed_checksums(self, key: str) -> Iterator[tuple[str, DataError]]:
-        """A stored member of an .npz is read in place, where its checksum is never met."""
-        for path in self.files if self.format == "npz" else ():
+        """The files in which a checksum that reading `key` never meets does not match."""
+        for path in self.files if self.format and self.format.has_checksums else ():
             try:
-                if npz.is_valid(file := File(path)):
-                    members = npz.Members(file)
-                    for name in members.holding(key):
-                        members.verify(name)
+                identify(path, RawLayout(self.options.get("dtype")))[1].verify(key)
             except DataError as error:
                 yield path, error
 
@@ -143,9 +144,11 @@ class Dataset:
         """What files must share to be shards of the same arrays."""
         if self.problem:
             return self.files[0]
-        entries = [self.entries[key] for key in self._keys[:20] if key in self.entries]
+        arrays = [
+            self.container[key] for key in self.stored_keys[:20] if self.has_header and key in self.container
+        ]
         axis = self.options.get("sample_axis", 0)
-        return self.format, tuple((each.key, _sample_shape(each, axis), each.dtype.kind) for each in entries)
+        return self.format, tuple((each.key, _sample_shape(each, axis), each.dtype.kind) for each in arrays)
 
 
 def find_datasets(paths: list[str], options: dict[str, Any], *, compare: bool = False) -> list[Dataset]:
@@ -155,11 +158,11 @@ def find_datasets(paths: list[str], options: dict[str, Any], *, compare: bool = 
     """
     datasets, named = [], []
     for path in (folder for given in paths for folder in _folders(given, options) or [given]):
-        if os.path.isfile(os.path.expanduser(path)):
+        if is_file(path):
             named.append(os.path.expanduser(path))
             continue
         try:
-            files = expand(path)
+            files = lister().expand(path)
         except DataError as error:
             datasets.append(missing := Dataset([], options, path))
             missing.problem = str(error)
@@ -169,7 +172,7 @@ def find_datasets(paths: list[str], options: dict[str, Any], *, compare: bool = 
         groups = [group for group in groups if len(group) > 1] + _by_content(singles, options)
         whole = len(groups) == 1
         datasets += [Dataset(files, options, path)] if whole else [Dataset(each, options) for each in groups]
-        datasets += [Dataset([table], {}) for table in _tables_in(path) if table not in files]
+        datasets += [Dataset([table], {}) for table in lister().sidecars_in(path) if table not in files]
     for group in _by_name(named, options):
         parts = _by_content(group, options) if compare and not options.get("stack") else [group]
         datasets += [Dataset(part, options) for part in parts]
@@ -178,30 +181,16 @@ def find_datasets(paths: list[str], options: dict[str, Any], *, compare: bool = 
 
 def _folders(path: str, options: dict[str, Any]) -> list[str]:
     """The folders with data at and below `path`. One that cannot be listed is kept, to be reported."""
-    top, seen = os.path.expanduser(path), set()
+    top, suffixes = os.path.expanduser(path), data_suffixes()
     found: list[str] = []
-    if not os.path.isdir(top):
-        return found
-    for folder, inner, _ in os.walk(top, onerror=lambda e: found.append(e.filename), followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:
-            inner.clear()
-            continue
-        seen.add(real)
-        inner[:] = sorted((name for name in inner if not name.startswith((".", "__"))), key=natural_key)
+    for folder in lister().folders_below(top, found.append) if is_folder(top) else ():
         with suppress(DataError):
-            files = expand(folder)
+            files = lister().expand(folder)
             # Below the top, a folder of logs or pictures is not what was asked about.
-            named = folder == top or any(_suffix(file) in DATA_SUFFIXES for file in files)
-            if named or "dtype" in options or Dataset(files[:1], {}).format not in (None, "raw"):
+            named = folder == top or any(_suffix(file) in suffixes for file in files)
+            if named or "dtype" in options or Dataset(files[:1], {}).has_header:
                 found.append(folder)
     return found
-
-
-def _tables_in(path: str) -> list[str]:
-    """A folder's tables, which `open_array` leaves out of its array."""
-    folder = os.path.expanduser(path)
-    names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
-    return [os.path.join(folder, n) for n in names if n.lower().endswith(SUFFIXES) and n[0] not in ".~"]
 
 
 def _by_name(files: list[str], options: dict[str, Any]) -> list[list[str]]:
@@ -219,8 +208,8 @@ def _by_content(files: list[str], options: dict[str, Any]) -> list[list[str]]:
     return list(groups.values())
 
 
-def _sample_shape(entry: Entry, axis: int) -> tuple[int, ...]:
-    return tuple(size for at, size in enumerate(entry.shape) if at != axis % len(entry.shape))
+def _sample_shape(stored_array: StoredArray, axis: int) -> tuple[int, ...]:
+    return tuple(size for at, size in enumerate(stored_array.shape) if at != axis % len(stored_array.shape))
 
 
 def _suffix(path: str) -> str:
@@ -235,6 +224,6 @@ def _pattern(path: str) -> str:
 def _as_glob(files: list[str]) -> str | list[str]:
     """A glob that gives exactly these files, if there is one."""
     with suppress(DataError):
-        if set(map(os.path.abspath, expand(_pattern(files[0])))) == set(map(os.path.abspath, files)):
+        if set(map(os.path.abspath, lister().expand(_pattern(files[0])))) == set(map(os.path.abspath, files)):
             return _pattern(files[0])
     return files

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from keras_bigdata.cli.writers import SHARD_NAMES
+from keras_bigdata.base.arguments import format_bytes
 from keras_bigdata.base.atomic import replacing, sync
 from keras_bigdata.base.errors import DataError
-from keras_bigdata.base.arguments import format_bytes
+from keras_bigdata.cli.writers import SHARD_NAMES
 
 
 class Destination:

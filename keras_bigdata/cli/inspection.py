@@ -2,17 +2,19 @@
 
 import argparse
 import json
-import os
 from contextlib import suppress
 from typing import Any
 
 from keras_bigdata.arrays.disk_array import DiskArray
+from keras_bigdata.arrays.scan import first_row
+from keras_bigdata.base.arguments import format_bytes
+from keras_bigdata.base.errors import DataError
 from keras_bigdata.cli.datasets import Dataset, find_datasets, noting_warnings, options_of
 from keras_bigdata.cli.display import Display, counted
 from keras_bigdata.loading.loader import Loader
-from keras_bigdata.order.plans import WindowShuffle
-from keras_bigdata.base.errors import DataError
-from keras_bigdata.base.arguments import format_bytes
+from keras_bigdata.loading.pipeline import pipeline_of
+from keras_bigdata.order.window_shuffle import WindowShuffle
+from keras_bigdata.storage.locations import stored_bytes
 
 _ARRAYS_SHOWN = 40
 
@@ -21,23 +23,22 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     reports: list[dict[str, Any]] = []
     for dataset in find_datasets(arguments.paths, options_of(arguments), compare=True):
         size = 0
-        with suppress(OSError):
-            size = sum(map(os.path.getsize, dataset.files))
+        with suppress(DataError):
+            size = sum(map(stored_bytes, dataset.files))
         arrays = [_describe(dataset, key, arguments.memory) for key in dataset.keys(arguments.key)]
-        about = {"name": dataset.name, "files": dataset.files, "format": dataset.format}
-        reports.append({**about, "stored_bytes": size, "error": dataset.problem, "arrays": arrays})
+        reports.append({**dataset.about, "stored_bytes": size, "error": dataset.problem, "arrays": arrays})
     errors = [part["error"] for report in reports for part in (report, *report["arrays"])]
     return {"ok": not any(errors), "memory": arguments.memory, "datasets": reports}
 
 
 def _describe(dataset: Dataset, key: str, memory: int) -> dict[str, Any]:
-    entry = dataset.entry(key)
+    stored_array = dataset.stored_array(key)
     report: dict[str, Any] = {
         "key": key,
-        "shape": entry and entry.shape,
-        "dtype": entry and str(entry.dtype),
-        "chunks": entry and entry.chunks,
-        "compression": entry and entry.compression,
+        "shape": stored_array and stored_array.shape,
+        "dtype": stored_array and str(stored_array.dtype),
+        "chunks": stored_array and stored_array.chunks,
+        "compression": stored_array and stored_array.compression,
         **dict.fromkeys(("bytes", "shuffle", "python", "error")),
         "warnings": [],
     }
@@ -46,11 +47,13 @@ def _describe(dataset: Dataset, key: str, memory: int) -> dict[str, Any]:
     with noting_warnings(report["warnings"]):
         try:
             with dataset.open(key) as array:
-                report.update(shape=array.shape, dtype=str(array.dtype), bytes=len(array) * array._row_bytes)
+                report.update(
+                    shape=array.shape, dtype=str(array.dtype), bytes=len(array) * array.layout.row_bytes
+                )
                 report.update(shuffle=_shuffle(array, memory), python=_python(dataset, key))
         except DataError as error:
             report["error"] = str(error)
-            if dataset.format == "raw":
+            if not dataset.has_header:
                 report["error"] += " Here they are --dtype and --shape."
     return report
 
@@ -60,21 +63,21 @@ def _shuffle(array: DiskArray, memory: int) -> dict[str, Any] | None:
     if not len(array):
         return None
     with Loader(array, memory=memory, pad_to="longest" if _is_ragged(array) else None) as loader:
-        shuffle, order = loader._run.shuffle, loader._run.order
-    row_bytes = max(array._row_bytes, 1)
-    report = {"kind": shuffle.kind, "row_bytes": row_bytes}
-    if not isinstance(order, WindowShuffle):
+        plan = pipeline_of(loader).plan
+    row_bytes = max(array.layout.row_bytes, 1)
+    report = {"kind": plan.shuffle.kind, "row_bytes": row_bytes}
+    if not isinstance(plan, WindowShuffle):
         return {**report, "cost": f"full shuffle; a sample is one read of {format_bytes(row_bytes)}"}
-    block_rows = array._block_bytes // row_bytes
-    mixed = f"{order.width:,} of {order.blocks:,} blocks" if order.width < order.blocks else "all rows"
-    cost = f"window shuffle over {mixed} at a time, in {format_bytes(order.most_rows * row_bytes)}; "
+    block_rows = array.layout.block_bytes // row_bytes
+    mixed = f"{plan.width:,} of {plan.blocks:,} blocks" if plan.width < plan.blocks else "all rows"
+    cost = f"window shuffle over {mixed} at a time, in {format_bytes(plan.most_rows * row_bytes)}; "
     cost += f"a sample alone costs a block of {counted(block_rows, 'row')}, decoded once a pass"
-    blocks = {"block_rows": block_rows, "blocks": order.blocks, "blocks_mixed": order.width}
-    return {**report, **blocks, "window_bytes": shuffle.window, "cost": cost}
+    blocks = {"block_rows": block_rows, "blocks": plan.blocks, "blocks_mixed": plan.width}
+    return {**report, **blocks, "window_bytes": plan.shuffle.window, "cost": cost}
 
 
 def _is_ragged(array: DiskArray) -> bool:
-    return array.dtype.hasobject and getattr(array[0], "ndim", 0) > 0
+    return array.dtype.hasobject and getattr(first_row(array.layout)[0], "ndim", 0) > 0
 
 
 def _python(dataset: Dataset, key: str) -> str:

@@ -11,8 +11,8 @@ from importlib import import_module
 from typing import Any
 
 from keras_bigdata import __version__
-from keras_bigdata.base.errors import DataError
 from keras_bigdata.base.arguments import parse_bytes
+from keras_bigdata.base.errors import DataError
 
 _MODULES = {"inspect": "inspection", "check": "checking", "repack": "repacking"}
 _EXIT_CODES = "Exit codes: 0 all is well, 1 a problem with the data or the disk, 2 wrong arguments."

@@ -18,18 +18,18 @@ from numpy.lib.recfunctions import repack_fields
 from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.arrays.opening import open_array
 from keras_bigdata.arrays.pairing import align
-from keras_bigdata.storage.locations import expand, natural_key
-from keras_bigdata.cli import moving
+from keras_bigdata.arrays.scan import scan
+from keras_bigdata.base.arguments import format_bytes
+from keras_bigdata.base.errors import DataError
+from keras_bigdata.base.progress import progress
 from keras_bigdata.cli.datasets import Dataset, noting_warnings, options_of
 from keras_bigdata.cli.destination import Destination
 from keras_bigdata.cli.display import Display
-from keras_bigdata.cli.slabs import slabs
-from keras_bigdata.cli.writers import Hdf5Dataset, Shards, Writer
-from keras_bigdata.formats.shard import Piece
-from keras_bigdata.base.progress import progress
+from keras_bigdata.cli.writers import Hdf5Dataset, Shards, Writer, checksum, scatter, scratch_bytes
+from keras_bigdata.formats.registry import lister
+from keras_bigdata.formats.shard import Shard
 from keras_bigdata.order.permutation import derive, permute
-from keras_bigdata.base.errors import DataError
-from keras_bigdata.base.arguments import format_bytes
+from keras_bigdata.storage.locations import natural_key
 
 _MOST_SLAB_BYTES = 32 << 20
 # Headers, chunk tables, and gzip on data that does not compress.
@@ -46,9 +46,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         sources = _open_sources(arguments, report["skipped"], read)
         for array in sources.values():
             # An HDF5 link can lead to a file that no path on the command line names.
-            destination.keep_clear_of({*array.files, *(p.file.location for p in array._pieces if p.file)})
+            destination.keep_clear_of({*array.files, *(source.location for source in array.layout.sources)})
         jobs = [_Job(name, array, destination.is_hdf5, arguments) for name, array in sources.items()]
-        scratch = max(moving.scratch_bytes(job.shape[0], job.row_bytes, arguments.memory) for job in jobs)
+        scratch = max(scratch_bytes(job.shape[0], job.row_bytes, arguments.memory) for job in jobs)
         size = sum(job.shape[0] * job.row_bytes for job in jobs)
         destination.require_room(int(size * _OVERHEAD) + scratch * arguments.shuffle + (1 << 20))
         shard_rows = max(arguments.shard_size // max(job.row_bytes or 1 for job in jobs), 1)
@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
             for job in jobs:
                 job.verify(draft)
             for array in sources.values():
-                array._check()
+                array.layout.check()
     report.update(format="hdf5" if destination.is_hdf5 else "npy", shuffled=arguments.shuffle, bytes=size)
     return {**report, "verified": True, "arrays": [job.report(arguments.out) for job in jobs]}
 
@@ -71,7 +71,9 @@ def _open_sources(
     arguments: argparse.Namespace, skipped: list[str], read: list[tuple[Dataset, str]]
 ) -> dict[str, DiskArray]:
     """The arrays to write, by the name that each will have. Their keys are added to `skipped` or `read`."""
-    dataset = Dataset([file for path in arguments.paths for file in expand(path)], options_of(arguments))
+    dataset = Dataset(
+        [file for path in arguments.paths for file in lister().expand(path)], options_of(arguments)
+    )
     if dataset.problem:
         raise DataError(dataset.problem)
     _note_order(arguments.paths)
@@ -101,7 +103,7 @@ def _open_sources(
     if arguments.labels:
         described = {"dtype": arguments.labels_dtype, "shape": arguments.labels_shape}
         add(arguments.labels_key or "y", open_array(arguments.labels, arguments.labels_key, **described))
-        read.append((Dataset(expand(arguments.labels), {}), arguments.labels_key or "*"))
+        read.append((Dataset(lister().expand(arguments.labels), {}), arguments.labels_key or "*"))
     elif arguments.labels_key or arguments.labels_dtype or arguments.labels_shape:
         raise DataError("--labels is missing. Give the labels' path, or --key for an array beside the data.")
     if arguments.shuffle or arguments.labels:
@@ -137,7 +139,7 @@ def _note_order(paths: list[str]) -> None:
             return
 
 
-class _RowNumbers(Piece):
+class _RowNumbers(Shard):
     def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
         out[:] = np.arange(start, stop)
 
@@ -149,7 +151,7 @@ class _Job:
         self.name, self.array, self.hdf5, self.arguments = name, array, hdf5, arguments
         self.shape = array.shape
         # Each row comes with a few numbers of eight bytes, which outweigh a narrow one.
-        share = array._row_bytes / (array._row_bytes + 16)
+        share = array.layout.row_bytes / (array.layout.row_bytes + 16)
         self.slab_bytes = int(min(arguments.memory // 8, _MOST_SLAB_BYTES) * share)
         self.dtype = self._stored_dtype()
         self.row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
@@ -161,7 +163,7 @@ class _Job:
         if not dtype.hasobject and not (self.hdf5 and dtype.kind == "U"):
             return repack_fields(dtype, recurse=True) if dtype.names else np.dtype(dtype.str)
         widest = np.dtype("S1")
-        for _, rows in slabs(self.array, self.slab_bytes):
+        for _, rows in scan(self.array.layout, size=self.slab_bytes):
             widest = np.result_type(widest, self._strings(rows).dtype)
         return widest
 
@@ -169,7 +171,7 @@ class _Job:
         items = rows.reshape(-1).tolist()
         if not all(isinstance(item, str | bytes) for item in items):
             raise DataError(
-                f"{self.name!r} of {self.array._where()} has rows of varying size, which repack cannot "
+                f"{self.name!r} of {self.array.layout.where()} has rows of varying size, which repack cannot "
                 "write. Pick the other arrays with --key."
             )
         if self.hdf5:
@@ -177,13 +179,13 @@ class _Job:
         return np.array(items, None if items else "S1").reshape(rows.shape)
 
     def _placed(self, advance: Callable[[int], None]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for start, rows in slabs(self.array, self.slab_bytes):
+        for places, rows in scan(self.array.layout, size=self.slab_bytes):
             if rows.dtype.kind == "O" or (self.hdf5 and rows.dtype.kind == "U"):
                 rows = self._strings(rows)
-            rows, places = rows.astype(self.dtype, copy=False), np.arange(start, start + len(rows))
+            rows = rows.astype(self.dtype, copy=False)
             if self.arguments.shuffle:
                 places = permute(places, self.shape[0], derive("repack", self.arguments.seed))
-            self.checksum += moving.checksum(places, rows)
+            self.checksum += checksum(places, rows)
             yield places, rows
             advance(len(rows))
 
@@ -198,7 +200,7 @@ class _Job:
         with closing(writer), progress(f"writing {self.name}", self.shape[0]) as advance:
             if self.arguments.shuffle:
                 memory = self.arguments.memory
-                moving.scatter(self._placed(advance), writer, self.shape, self.dtype, memory, draft.parent)
+                scatter(self._placed(advance), writer, self.shape, self.dtype, memory, draft.parent)
             else:
                 for places, rows in self._placed(advance):
                     writer.write(int(places[0]), rows)
@@ -209,8 +211,8 @@ class _Job:
         source = [str(draft)] if self.hdf5 else sorted(map(str, (draft / self.name).iterdir()))
         with open_array(source, self.name if self.hdf5 else None) as written:
             with progress(f"verifying {self.name}", len(written)) as advance:
-                for start, rows in slabs(written, self.slab_bytes):
-                    found += moving.checksum(np.arange(start, start + len(rows)), rows)
+                for places, rows in scan(written.layout, size=self.slab_bytes):
+                    found += checksum(places, rows)
                     advance(len(rows))
             if written.shape != self.shape or (found - self.checksum) % (1 << 64):
                 raise DataError(

@@ -12,14 +12,14 @@ from uuid import UUID
 import numpy as np
 
 from keras_bigdata.arrays.disk_array import DiskArray
-from keras_bigdata.arrays.scan import slabs, where
+from keras_bigdata.arrays.scan import first_row, scan
+from keras_bigdata.base.errors import DataError, listed
 from keras_bigdata.base.rows import Rows, smallest_type
-from keras_bigdata.base.errors import DataError
 
-Reader = Callable[[np.ndarray], np.ndarray]
+LabelReader = Callable[[np.ndarray], np.ndarray]
 
 
-class Unfit(ValueError):
+class BadLabel(ValueError):
     """Item `index` of a slab cannot be used. Whoever read the slab knows its file and row."""
 
     def __init__(self, index: int, problem: str) -> None:
@@ -36,7 +36,7 @@ class Labels:
     def __init__(self, y: list[DiskArray], class_names: str | Iterable[Any]) -> None:
         if not y:
             raise ValueError("class_names needs labels, and this loader has no y.")
-        candidates = y if len(y) == 1 else [array for array in y if _is_text(array[:1])]
+        candidates = y if len(y) == 1 else [array for array in y if _is_text(first_row(array.layout))]
         if len(candidates) != 1:
             raise ValueError(
                 f"class_names is for one output, but {len(candidates)} of the {len(y)} arrays in y hold "
@@ -55,7 +55,9 @@ class Labels:
         self.names = _checked(class_names)
         self._places = {name: place for place, name in enumerate(self.names)}
         one_hot = 1 < len(self.names) == math.prod(self.array.shape[1:])
-        if (one_hot or all(isinstance(name, str) for name in self.names)) and not _is_text(self.array[:1]):
+        if (one_hot or all(isinstance(name, str) for name in self.names)) and not _is_text(
+            first_row(self.array.layout)
+        ):
             # Numbers are places already, unless the names spell them out, as a table's may.
             spelt = math.prod(self.array.shape[1:]) == 1 and all(name.isdecimal() for name in self.names)
             self._places = {int(name) if spelt else place: place for place, name in enumerate(self.names)}
@@ -75,7 +77,7 @@ class Labels:
             codes < 0,
             lambda i: (
                 f"has the label {labels[i].item()!r}, which is not one of the {len(self.names)} "
-                f'class_names ({listing(self.names)}). Add it, or pass class_names="infer".'
+                f'class_names ({listed(self.names, 10)}). Add it, or pass class_names="infer".'
             ),
         )
         return codes.reshape(batch.shape) if codes.size == batch.size else codes
@@ -88,7 +90,7 @@ def classes_of(batch: np.ndarray) -> np.ndarray:
         labels = ids_of(batch)
         if labels.dtype.kind == "f":
             _refuse(
-                ~np.isfinite(labels) | (labels != np.round(labels)),
+                ~(np.abs(labels) < np.float64(2**63)) | (labels != np.round(labels)),
                 lambda i: (
                     f"has the label {labels[i]}, which is not a class. Classes are whole numbers, text "
                     "or one-hot rows; to stratify a continuous target, pass its bins as stratify=."
@@ -97,18 +99,18 @@ def classes_of(batch: np.ndarray) -> np.ndarray:
         return labels if labels.dtype.kind == "U" else labels.astype(np.int64)
     remedy = "Classes are whole numbers, text or one-hot rows; stratify= also takes an array of them."
     if batch.dtype.kind not in "biuf" or sum(size > 1 for size in batch.shape[1:]) != 1:
-        raise Unfit(0, f"has a label of shape {batch.shape[1:]} and dtype {batch.dtype}. {remedy}")
+        raise BadLabel(0, f"has a label of shape {batch.shape[1:]} and dtype {batch.dtype}. {remedy}")
     rows = batch.reshape(len(batch), -1)
     # Smoothed labels are one-hot rows too.
     fit = (np.abs(rows.sum(axis=1, dtype=np.float64) - 1) < 1e-2) & (rows.min(axis=1) >= 0)
-    _refuse(~fit, lambda i: f"has a label that is not one-hot: {listing(rows[i].tolist())}. {remedy}")
+    _refuse(~fit, lambda i: f"has a label that is not one-hot: {listed(rows[i].tolist(), 10)}. {remedy}")
     return rows.argmax(axis=1)
 
 
 def ids_of(batch: np.ndarray) -> np.ndarray:
     """One sortable value for each row, with all kinds of text as str."""
     if math.prod(batch.shape[1:]) != 1 or batch.dtype.kind in "cV":
-        raise Unfit(
+        raise BadLabel(
             0, f"holds {batch.dtype} of shape {batch.shape[1:]}. Give one number or text for each row."
         )
     values = batch.reshape(len(batch))
@@ -130,7 +132,7 @@ def ids_of(batch: np.ndarray) -> np.ndarray:
     return values
 
 
-def read_codes(array: DiskArray, rows: Rows, reader: Reader) -> tuple[np.ndarray, np.ndarray]:
+def read_codes(array: DiskArray, rows: Rows, reader: LabelReader) -> tuple[np.ndarray, np.ndarray]:
     """The sorted values that `reader` finds in the ascending `rows`, and each row's place among them."""
     found = []
     for values in _read(array, rows, reader):
@@ -156,31 +158,26 @@ def class_output(y: list[DiskArray], purpose: str) -> DiskArray:
     return candidates[0]
 
 
-def listing(items: list[Any]) -> str:
-    """The first few items, for a message."""
-    return ", ".join(map(repr, items[:10])) + (", ..." if len(items) > 10 else "")
-
-
 def _starts_with_classes(array: DiskArray) -> bool:
     try:
-        classes_of(next(slabs(array, range(len(array))))[1])
-    except Unfit:
+        classes_of(next(scan(array.layout))[1])
+    except BadLabel:
         return False
     return True
 
 
-def _read(array: DiskArray, rows: Rows, reader: Reader) -> Iterator[np.ndarray]:
-    for numbers, values in slabs(array, rows):
+def _read(array: DiskArray, rows: Rows, reader: LabelReader) -> Iterator[np.ndarray]:
+    for numbers, values in scan(array.layout, rows):
         try:
             yield reader(values)
-        except Unfit as error:
-            raise DataError(f"{where(array, numbers[error.index])} {error.problem}") from None
+        except BadLabel as error:
+            raise DataError(f"{array.layout.where(numbers[error.index])} {error.problem}") from None
 
 
 def _refuse(bad: np.ndarray, problem: Callable[[int], str]) -> None:
     if bad.any():
         index = int(bad.argmax())
-        raise Unfit(index, problem(index))
+        raise BadLabel(index, problem(index))
 
 
 def _stacked(batch: np.ndarray) -> np.ndarray:
@@ -215,5 +212,5 @@ def _checked(class_names: Any) -> list[Any]:
         )
     names = [_plain(name) for name in class_names]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise ValueError(f"class_names has {listing(repeated)} more than once. Name each class once.")
+        raise ValueError(f"class_names has {listed(repeated, 10)} more than once. Name each class once.")
     return names

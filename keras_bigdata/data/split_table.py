@@ -13,35 +13,33 @@ from typing import Any
 import numpy as np
 
 from keras_bigdata.arrays.disk_array import DiskArray
-from keras_bigdata.arrays.finder import Finder, short_names
-from keras_bigdata.formats.csv import read_table
-from keras_bigdata.arrays.scan import where
-from keras_bigdata.order.splits import LEFT_OUT
-from keras_bigdata.base.rows import Rows, at, slices, smallest_type
+from keras_bigdata.arrays.joining import Finder, short_names
 from keras_bigdata.base.atomic import replacing
 from keras_bigdata.base.errors import DataError
+from keras_bigdata.base.rows import Rows, at, slices, smallest_type
+from keras_bigdata.formats.csv import read_table
+from keras_bigdata.order.splits import LEFT_OUT
 
 #: In the `split` column: left out on purpose. In the `file` column: rows that are in memory.
 _NONE = "-"
 _UNLISTED = LEFT_OUT - 1
 
 
-def save_split(path: str | os.PathLike[str], /, **parts: Any) -> None:
-    """Write the parts of a split as the table that `Loader.split_by` reads.
-
-    There is a line for each file if no file is divided, and otherwise for each row. Names are relative
-    to the folder that holds all the files, so the table stays true when they move.
-
-    >>> train, val = loader.split([0.9, 0.1])
-    >>> kbd.save_split("splits.csv", train=train, val=val)
-    """
-    lead, owners = _owners(parts)
-    names, files, starts = [*parts, _NONE], short_names(lead.files) or [_NONE], lead._file_starts.tolist()
+def write_split(path: str | os.PathLike[str], parts: dict[str, tuple[DiskArray, Rows]]) -> None:
+    """Write a table of the parts, each of which is some rows of an array."""
+    primary, owners = _owners(parts)
+    names, files, starts = (
+        [*parts, _NONE],
+        short_names(primary.files) or [_NONE],
+        primary.layout.file_starts.tolist(),
+    )
     spans = [
         (file, first, end) for file, (first, end) in zip(files, pairwise(starts), strict=True) if end > first
     ]
     if len(set(files)) < len(files):
-        raise ValueError(f"A file is opened twice in {lead._where()}, so a table cannot tell its rows apart.")
+        raise ValueError(
+            f"A file is opened twice in {primary.layout.where()}, so a table cannot tell its rows apart."
+        )
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft, open(draft, "w", newline="", encoding="utf-8") as stream:
         writer = csv.writer(stream, delimiter="\t" if os.fspath(path).lower().endswith(".tsv") else ",")
@@ -54,44 +52,43 @@ def save_split(path: str | os.PathLike[str], /, **parts: Any) -> None:
                 writer.writerows((file, row, names[part]) for row, part in enumerate(owners[first:end]))
 
 
-def _owners(parts: dict[str, Any]) -> tuple[DiskArray, np.ndarray]:
+def _owners(parts: dict[str, tuple[DiskArray, Rows]]) -> tuple[DiskArray, np.ndarray]:
     """The array that the parts share, and the part of each of its rows."""
-    if not parts or not all(hasattr(part, "_rows") for part in parts.values()):
-        raise TypeError("save_split takes loaders by name, as in save_split(path, train=train, val=val).")
     if len({name.strip().lower() for name in parts} - {"", _NONE}) < len(parts):
         raise ValueError(
             f"The names {list(parts)} must differ by more than letter case, and not be {_NONE!r}."
         )
-    names, lead = list(parts), next(iter(parts.values()))._data.lead
-    owners = np.full(len(lead), LEFT_OUT, smallest_type(len(parts)))
-    for number, (name, part) in enumerate(parts.items()):
-        other = part._data.lead
-        if other.files != lead.files or not np.array_equal(other._file_starts, lead._file_starts):
+    names, primary = list(parts), next(iter(parts.values()))[0]
+    owners = np.full(len(primary), LEFT_OUT, smallest_type(len(parts)))
+    for number, (name, (other, chosen)) in enumerate(parts.items()):
+        if other.files != primary.files or not np.array_equal(
+            other.layout.file_starts, primary.layout.file_starts
+        ):
             raise ValueError(f"{names[0]} and {name} are over different files. Give parts of one loader.")
-        for run in slices(len(part._rows)):
-            rows = at(part._rows, run)
+        for run in slices(len(chosen)):
+            rows = at(chosen, run)
             if len(taken := rows[(owners[rows] != LEFT_OUT) & (owners[rows] != number)]):
                 raise ValueError(
-                    f"{where(lead, taken[0])} is in both {names[owners[taken[0]]]} and {name}. "
+                    f"{primary.layout.where(taken[0])} is in both {names[owners[taken[0]]]} and {name}. "
                     "Give the parts of one split."
                 )
             owners[rows] = number
-    return lead, owners
+    return primary, owners
 
 
-def read_split(path: str | os.PathLike[str], lead: DiskArray, rows: Rows) -> tuple[list[str], np.ndarray]:
+def read_split(path: str | os.PathLike[str], primary: DiskArray, rows: Rows) -> tuple[list[str], np.ndarray]:
     """The names of the table's parts, and the part of each of `rows`."""
     table = read_table(path)
     labels = _labels(table)
     names = [name for name in dict.fromkeys(labels) if name != _NONE]
     numbers = {name: number for number, name in enumerate(names)} | {_NONE: LEFT_OUT}
-    owners = np.full(len(lead), _UNLISTED, smallest_type(len(names) + 1))
-    for line, (first, end) in enumerate(_spans(table, lead)):
+    owners = np.full(len(primary), _UNLISTED, smallest_type(len(names) + 1))
+    for line, (first, end) in enumerate(_spans(table, primary)):
         part, own = numbers[labels[line]], owners[first:end]
         if (end - first != 1 or own[0] != _UNLISTED) and (clash := (own != _UNLISTED) & (own != part)).any():
             row = first + int(clash.argmax())
             raise DataError(
-                f"{table.where(line)} puts {where(lead, row)} in {labels[line]!r}, but an earlier line put "
+                f"{table.where(line)} puts {primary.layout.where(row)} in {labels[line]!r}, but an earlier line put "
                 f"it in {[*names, _NONE][owners[row]]!r}. A row can be in one part only."
             )
         own[:] = part
@@ -99,7 +96,7 @@ def read_split(path: str | os.PathLike[str], lead: DiskArray, rows: Rows) -> tup
     if (unlisted := parts == _UNLISTED).any():
         warnings.warn(
             f"{table.path} leaves out {np.count_nonzero(unlisted):,} of {len(rows):,} rows, the first being "
-            f"{where(lead, rows[int(unlisted.argmax())])}. If that is meant, give them the split {_NONE!r}.",
+            f"{primary.layout.where(rows[int(unlisted.argmax())])}. If that is meant, give them the split {_NONE!r}.",
             stacklevel=3,
         )
     return names, np.maximum(parts, LEFT_OUT)
@@ -124,9 +121,9 @@ def _labels(table: Any) -> list[str]:
     return labels
 
 
-def _spans(table: Any, lead: DiskArray) -> Iterator[tuple[int, int]]:
-    """The rows of `lead`, first and end, that each line stands for."""
-    starts, finder = lead._file_starts.tolist(), Finder(lead.files)
+def _spans(table: Any, primary: DiskArray) -> Iterator[tuple[int, int]]:
+    """The rows of `primary`, first and end, that each line stands for."""
+    starts, finder = primary.layout.file_starts.tolist(), Finder(primary.files)
     column = table.file_column()
     files = [_NONE] * len(table) if column is None and len(starts) == 2 else table.text(column or "file")
     cells = table.text("row") if "row" in table else [""] * len(table)
@@ -134,7 +131,7 @@ def _spans(table: Any, lead: DiskArray) -> Iterator[tuple[int, int]]:
     for line, (name, row) in enumerate(zip(files, local, strict=True)):
         found = [0] if name == _NONE and len(starts) == 2 else finder.find(name, table.path).numbers
         if len(found) != 1:
-            raise DataError(f"{table.where(line)} names {name!r}, which {_explain(found, finder, lead)}")
+            raise DataError(f"{table.where(line)} names {name!r}, which {_explain(found, finder, primary)}")
         first, end = starts[found[0]], starts[found[0] + 1]
         if row == "":
             yield first, end
@@ -147,8 +144,8 @@ def _spans(table: Any, lead: DiskArray) -> Iterator[tuple[int, int]]:
             )
 
 
-def _explain(found: list[int], finder: Finder, lead: DiskArray) -> str:
+def _explain(found: list[int], finder: Finder, primary: DiskArray) -> str:
     if found:
         first, second = (finder.names[number] for number in found[:2])
         return f"could be {first} or {second}. Write it with its folder and suffix."
-    return f"is not among the files of x ({lead._where()}). Correct it, or open that file too."
+    return f"is not among the files of x ({primary.layout.where()}). Correct it, or open that file too."

@@ -11,11 +11,11 @@ from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.arrays.opening import as_array
 from keras_bigdata.arrays.pairing import align
 from keras_bigdata.arrays.series import overlap
-from keras_bigdata.data.labels import Reader, classes_of, ids_of, read_codes
-from keras_bigdata.arrays.scan import where
+from keras_bigdata.base.rows import Rows, ascending, at, select, slices, smallest_type
+from keras_bigdata.data.labels import LabelReader, classes_of, ids_of, read_codes
 from keras_bigdata.order import splits
 from keras_bigdata.order.groups import groups_at_random, groups_in_order
-from keras_bigdata.base.rows import Rows, ascending, at, select, slices, smallest_type
+from keras_bigdata.storage.locations import is_file
 
 _KEEP_WINDOWS_APART = 'Pass groups="file" to keep each series whole, or use split(..., shuffle=False).'
 
@@ -23,9 +23,9 @@ _KEEP_WINDOWS_APART = 'Pass groups="file" to keep each series whole, or use spli
 class Division:
     """The rows of one loader, ready to be divided. `rows` has them in file order."""
 
-    def __init__(self, lead: DiskArray, arrays: Sequence[DiskArray], rows: Rows) -> None:
+    def __init__(self, primary: DiskArray, arrays: Sequence[DiskArray], rows: Rows) -> None:
         self.rows = ascending(rows)
-        self._lead, self._arrays, self._as_given = lead, arrays, rows
+        self._primary, self._arrays, self._as_given = primary, arrays, rows
         self._reordered = self.rows is not rows
         self._windows = [array for array in arrays if overlap(array)]
         if not isinstance(self.rows, range) and np.any(self.rows[1:] == self.rows[:-1]):
@@ -94,10 +94,10 @@ class Division:
     def refuse_overlap(self, parts: np.ndarray, remedy: str) -> None:
         """Raise if two windows that share rows are in different parts."""
         for array in self._windows:
-            for before, after in splits.borders(self.rows, parts, overlap(array), array._starts):
+            for before, after in splits.borders(self.rows, parts, overlap(array), array.layout.starts):
+                first, second = (array.layout.where(self.rows[place]) for place in (before, after))
                 raise ValueError(
-                    f"The windows at {where(array, self.rows[before])} and {where(array, self.rows[after])} "
-                    f"overlap, but would be in different parts. {remedy}"
+                    f"The windows at {first} and {second} overlap, but would be in different parts. {remedy}"
                 )
 
     def _with_gaps(self, parts: np.ndarray, gap: int) -> np.ndarray:
@@ -107,7 +107,7 @@ class Division:
         kept = self._to_file_order(splits.keep_apart(times, parts, gap) if gap else parts.copy())
         parts = self._to_file_order(parts)
         for array in self._windows:
-            apart = splits.keep_apart(self.rows, parts, overlap(array) + gap, array._starts)
+            apart = splits.keep_apart(self.rows, parts, overlap(array) + gap, array.layout.starts)
             kept[apart == splits.LEFT_OUT] = splits.LEFT_OUT
         return kept
 
@@ -118,7 +118,7 @@ class Division:
         if count < least:
             raise ValueError(
                 f"{least} parts need at least {least} groups, but these rows have {count}"
-                + (f" (in {self._lead._where()})" if by_file else "")
+                + (f" (in {self._primary.layout.where()})" if by_file else "")
                 + ". Ask for fewer parts, give finer groups, or use split(..., shuffle=False)."
             )
         return ids
@@ -126,17 +126,19 @@ class Division:
     def _files(self) -> np.ndarray:
         """Codes by file. They follow the order of the rows, so a split stays the same when files move."""
         numbers: dict[str, int] = {}
-        paths = self._lead.files or [""] * (len(self._lead._file_starts) - 1)
+        paths = self._primary.files or [""] * (len(self._primary.layout.file_starts) - 1)
         same = np.array([numbers.setdefault(path, len(numbers)) for path in paths])
         ids, used = np.empty(len(self.rows), smallest_type(len(paths))), np.zeros(len(paths), bool)
         for run in slices(len(ids)):
-            ids[run] = same[np.searchsorted(self._lead._file_starts, at(self.rows, run), side="right") - 1]
+            ids[run] = same[
+                np.searchsorted(self._primary.layout.file_starts, at(self.rows, run), side="right") - 1
+            ]
             used[ids[run]] = True
         return (np.cumsum(used) - 1).astype(ids.dtype)[ids]
 
-    def _codes(self, option: str, source: Any, reader: Reader) -> np.ndarray:
+    def _codes(self, option: str, source: Any, reader: LabelReader) -> np.ndarray:
         """Codes for values that are given for all rows of the files, or for this view's alone."""
-        total = len(self._lead)
+        total = len(self._primary)
         if isinstance(source, list | tuple) and len(source) in (total, len(self.rows)) and _are_names(source):
             source = np.array(list(map(os.fspath, source)))
         array = as_array(source)
@@ -148,7 +150,7 @@ class Division:
                 "Give one for each row."
             )
         if not any(array is own for own in self._arrays):
-            array = align({"x": self._lead, option: array})[option]
+            array = align({"x": self._primary, option: array})[option]
         return read_codes(array, self.rows, reader)[1]
 
 
@@ -156,4 +158,4 @@ def _are_names(values: Sequence[Any]) -> bool:
     """Whether a text for each row is its id, such as the recording that it came from, or a file of ids."""
     if not all(isinstance(value, str | os.PathLike) for value in values):
         return False
-    return len(set(values)) < len(values) or not any(map(os.path.isfile, values))
+    return len(set(values)) < len(values) or not any(is_file(os.fspath(value)) for value in values)

@@ -1,24 +1,111 @@
-"""What every container says about its arrays without reading them, and how a key picks one."""
+"""The interface that a format implements: is this file mine, and which arrays does it hold?"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_bigdata.formats.shard import Piece
-from keras_bigdata.base.errors import DataError
+from keras_bigdata.base.errors import DataError, listed
+from keras_bigdata.formats.shard import MemoryShard, Shard
+from keras_bigdata.storage.locations import is_pattern
+from keras_bigdata.storage.source import ByteSource
 
-_KEYS_SHOWN = 20
+
+class RawLayout(NamedTuple):
+    """What the user says a file holds. It describes a file without a header; with one, it is only checked."""
+
+    dtype: Any = None
+    shape: tuple[int, ...] | None = None
+    offset: int = 0
+    sample_axis: int = 0
 
 
-class Entry:
-    """One array of a file, as stored. A format subclasses this and gives `_piece`.
+class Candidate(NamedTuple):
+    """A file whose format is being found, with its first kilobyte."""
 
-    A container lists them as a mapping from key to entry. A file that is one bare array has the key "".
+    source: ByteSource
+    head: bytes
+    raw: RawLayout
+
+    @property
+    def may_be_raw(self) -> bool:
+        """Raw bytes can start like anything, so if a dtype was given, only a whole, valid header counts."""
+        return self.raw.dtype is not None
+
+
+class Format:
+    """One kind of file or folder. It gives a `claims` and an `open` method, for files, for folders or for both."""
+
+    #: As the command line reports it.
+    name: str
+    #: What its files are usually called. They tell a list of missing files from a list of labels.
+    suffixes: tuple[str, ...] = ()
+    #: False if the user must say what a file holds.
+    has_header = True
+    #: Whether such files lie beside a folder's data, as tables of labels do, without being part of it.
+    is_sidecar = False
+    #: Whether `verify` has anything to check.
+    has_checksums = False
+    #: Whether a long run of numbered keys is likely to be one sample each.
+    keys_may_be_samples = False
+
+    def claims(self, file: Candidate) -> bool:
+        return False
+
+    def open(self, file: Candidate) -> "Container":
+        raise NotImplementedError
+
+    def claims_folder(self, path: str) -> bool:
+        """Whether `path`, which may be anything, is a folder of this format."""
+        return False
+
+    def open_folder(self, path: str) -> "Container":
+        raise NotImplementedError
+
+
+class Container(Mapping[str, "StoredArray"]):
+    """The arrays of one file or folder, by key. A file that is one bare array has the key "".
+
+    A format whose keys are cheap to list passes a dict. Another overrides the methods of the mapping.
     """
+
+    def __init__(self, arrays: Mapping[str, "StoredArray"]) -> None:
+        self._arrays = arrays
+
+    def __getitem__(self, key: str) -> "StoredArray":
+        return self._arrays[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def walk(self) -> Iterator[str]:
+        """The keys as they are found, for a message that needs only the first few."""
+        return iter(self)
+
+    def all_keys(self) -> list[str]:
+        """Every key that leads to an array, whatever it costs to find them."""
+        return list(self)
+
+    def matching(self, pattern: str) -> list[str]:
+        """The keys that a pattern stands for, in any order. A `*` does not reach across a slash."""
+        forms = pattern.strip("/").split("/")
+        keys = (key for key in self if key.count("/") == len(forms) - 1) if is_pattern(pattern) else ()
+        return [key for key in keys if all(map(fnmatchcase, key.split("/"), forms))]
+
+    def verify(self, key: str) -> None:
+        """Raise DataError if a checksum that reading `key` never meets does not match."""
+
+
+class StoredArray:
+    """One array of a file, as stored. A format subclasses this and gives `_shard`."""
 
     chunks: tuple[int, ...] | None = None
     compression: str | None = None
-    #: Why this entry cannot be read, as a whole message. It is listed all the same.
+    #: Why this array cannot be read, as a whole message. It is listed all the same.
     problem: str | None = None
 
     def __init__(self, path: str, key: str, shape: Sequence[int], dtype: np.dtype) -> None:
@@ -32,7 +119,7 @@ class Entry:
         """The array's name in a message."""
         return f"{self.key!r} in {self.path}" if self.key else self.path
 
-    def piece(self, sample_axis: int | None = 0, field: Sequence[str] = ()) -> Piece:
+    def shard(self, sample_axis: int | None = 0, field: Sequence[str] = ()) -> Shard:
         """The rows along `sample_axis`, as `np.moveaxis(array[field], sample_axis, 0)` has them.
 
         With None, the whole array is one row. `field` is a path of names into compound rows.
@@ -52,10 +139,10 @@ class Entry:
                     "Give the axis that counts the samples."
                 )
             sample_axis %= len(self.shape)
-        return self._piece(sample_axis, tuple(field))
+        return self._shard(sample_axis, tuple(field))
 
-    def _piece(self, axis: int | None, field: tuple[str, ...]) -> Piece:
-        """As `piece`, with a checked field and an axis that is None or within 0 .. ndim - 1."""
+    def _shard(self, axis: int | None, field: tuple[str, ...]) -> Shard:
+        """As `shard`, with a checked field and an axis that is None or within 0 .. ndim - 1."""
         raise NotImplementedError
 
     def field_dtype(self, field: Sequence[str]) -> np.dtype:
@@ -70,7 +157,7 @@ class Entry:
         return dtype
 
 
-class Refused(Entry):
+class RefusedArray(StoredArray):
     """A key that holds something we will not read."""
 
     def __init__(
@@ -80,31 +167,45 @@ class Refused(Entry):
         self.problem = problem
 
 
-def listed(keys: Sequence[str]) -> str:
-    """Keys for a message, cut short where there are many."""
-    more = f" and {len(keys) - _KEYS_SHOWN:,} more" if len(keys) > _KEYS_SHOWN else ""
-    return ", ".join(map(repr, keys[:_KEYS_SHOWN])) + more
-
-
-def pick(entries: Mapping[str, Entry], key: str | None, path: str) -> tuple[Entry, tuple[str, ...]]:
-    """The entry that `key` names, and the field names that follow it ("table/field")."""
+def pick(container: Container, key: str | None, path: str) -> tuple[StoredArray, tuple[str, ...]]:
+    """The array that `key` names, and the field names that follow it ("table/field")."""
     if key is None:
-        keys = list(entries)
+        keys = list(container)
         if len(keys) > 1:
-            keys = [name for name in keys if entries[name].shape or entries[name].problem] or keys
+            keys = [name for name in keys if container[name].shape or container[name].problem] or keys
         if len(keys) == 1:
-            return entries[keys[0]], ()
+            return container[keys[0]], ()
         if not keys:
             raise DataError(f"{path} holds no array. Check that it is the right file.")
         raise DataError(f"{path} holds several arrays. Give a key: {listed(keys)}.")
-    if key in entries:
-        return entries[key], ()
+    if key in container:
+        return container[key], ()
     parts = key.strip("/").split("/")
     for cut in range(len(parts), -1, -1):
         name = "/".join(parts[:cut])
-        if name in entries and (cut == len(parts) or entries[name].dtype.names or entries[name].problem):
-            return entries[name], tuple(parts[cut:])
-    if list(entries) == [""]:
+        if name in container and (
+            cut == len(parts) or container[name].dtype.names or container[name].problem
+        ):
+            return container[name], tuple(parts[cut:])
+    if list(container) == [""]:
         raise DataError(f"{path} has no key {key!r}: it is one array without a name. Leave the key out.")
-    known = f"Its keys are {listed(list(entries))}." if entries else "It holds no array."
+    known = f"Its keys are {listed(list(container))}." if container else "It holds no array."
     raise DataError(f"{path} has no key {key!r}. {known}")
+
+
+class MemoryArray(StoredArray):
+    """An array that is already in RAM."""
+
+    def __init__(self, path: str, key: str, values: np.ndarray) -> None:
+        super().__init__(path, key, values.shape, values.dtype)
+        self.values = values
+
+    def _shard(self, axis: int | None, field: tuple[str, ...]) -> Shard:
+        rows = self.values[None] if axis is None else np.moveaxis(self.values, axis, 0)
+        return MemoryShard(select_field(rows, field), self.path)
+
+
+def select_field(rows: np.ndarray, field: Sequence[str]) -> np.ndarray:
+    for name in field:
+        rows = rows[name]
+    return rows

@@ -1,14 +1,10 @@
-"""Which format a file is, from its content."""
+"""Files that users take for data, but that we do not read."""
 
 import re
-from collections.abc import Mapping
 
-from keras_bigdata.formats import hdf5, npy, npz, pickled, table
-from keras_bigdata.formats.container import Entry
 from keras_bigdata.base.errors import DataError
-from keras_bigdata.storage.local import File
+from keras_bigdata.formats.container import Candidate
 
-_LFS_POINTER = b"version https://git-lfs"
 _WEB_PAGE = re.compile(
     rb"(\xef\xbb\xbf)?\s*(<!--.*?-->\s*|<\?xml[^>]*>\s*)*<(!doctype html|html|head|body|error)[\s>]",
     re.I | re.S,
@@ -35,67 +31,28 @@ _OTHER_FORMATS = (
     ),
     (b"/annex/objects/", "a git-annex pointer, not the data", "Fetch the data with `git annex get`."),
 )
-_HEADER_SUFFIXES = (".h5", ".hdf5", ".hdf", ".nc", ".mat", ".npz")
 
 
-def identify(file: File, *, raw: bool = False) -> tuple[str, Mapping[str, Entry]]:
-    """A file's format ("npy", "npz", "hdf5", "pickle", "table" or "raw") and its arrays by key.
-
-    A raw file has no entries. A file that is plainly not data, such as a web page, is a DataError.
-    With `raw`, only a valid header overrides raw: raw bytes can start like anything.
-    """
-    head = _head(file)
-    if head.startswith(npy.MAGIC) and (not raw or npy.is_valid(file)):
-        return "npy", npy.entries(file)
-    if head.startswith(npz.MAGICS) and (not raw or npz.is_valid(file)):
-        return "npz", npz.entries(file)
-    if head.startswith(_LFS_POINTER):
+def refuse_web_page(file: Candidate) -> None:
+    if _WEB_PAGE.match(file.head):
         raise DataError(
-            f"{file.path} is a Git LFS pointer, not the data. Fetch the data with `git lfs pull`, or "
+            f"{file.source.path} is a web page (HTML), not data: the download gave a login, warning or error "
+            "page. Download it again from a direct link."
+        )
+
+
+def refuse_lfs_pointer(file: Candidate) -> None:
+    if file.head.startswith(b"version https://git-lfs"):
+        raise DataError(
+            f"{file.source.path} is a Git LFS pointer, not the data. Fetch the data with `git lfs pull`, or "
             "download the file itself."
         )
-    is_table = file.path.lower().endswith(table.SUFFIXES)
-    is_pickle = not raw and not is_table and pickled.looks_like(head)
-    # A pickle can hold the bytes of an HDF5 file anywhere; a user block never starts like a pickle.
-    if not is_pickle and hdf5.is_valid(file):
-        return "hdf5", hdf5.Listing(file)
-    if is_pickle:
-        return "pickle", pickled.entries(file)
-    if is_table or not raw:
-        refuse_impostor(file)
-    if is_table:
-        return "table", table.entries(file.path)
-    if not raw:
-        _refuse_remnant(file, head)
-    return "raw", {}
 
 
-def refuse_impostor(file: File, *, web_page_only: bool = False) -> None:
+def refuse_impostor(file: Candidate) -> None:
     """Raise if the file is something well known that we do not read."""
-    head = _head(file)
-    if _WEB_PAGE.match(head):
-        raise DataError(
-            f"{file.path} is a web page (HTML), not data: the download gave a login, warning or error page. "
-            "Download it again from a direct link."
-        )
-    for magic, what, remedy in () if web_page_only else _OTHER_FORMATS:
-        if head.startswith(magic):
-            raise DataError(f"{file.path} is {what}. {remedy}")
-
-
-def _refuse_remnant(file: File, head: bytes) -> None:
-    if not head:
-        raise DataError(f"{file.path} is empty (0 bytes). Download or write it again, or remove it.")
-    if any(magic.startswith(head) for magic in (npy.MAGIC, hdf5.MAGIC, *npz.MAGICS)):
-        raise DataError(
-            f"{file.path} is truncated: it has only {file.size} bytes. Download or copy it again."
-        )
-    if file.path.lower().endswith(_HEADER_SUFFIXES):
-        raise DataError(
-            f"{file.path} is not HDF5 or .npz, whatever its name says: it starts with {head[:16]!r}. "
-            "Download or copy it again; if it is raw data, give dtype and shape."
-        )
-
-
-def _head(file: File) -> bytes:
-    return bytes(file.read(0, min(file.size, 1024)))
+    refuse_lfs_pointer(file)
+    refuse_web_page(file)
+    for magic, what, remedy in _OTHER_FORMATS:
+        if file.head.startswith(magic):
+            raise DataError(f"{file.source.path} is {what}. {remedy}")

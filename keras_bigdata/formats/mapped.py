@@ -1,6 +1,5 @@
 """A user's np.memmap, or any view of one, read by position from the file behind it."""
 
-import math
 import mmap
 import os
 from contextlib import suppress
@@ -8,27 +7,26 @@ from typing import Any
 
 import numpy as np
 
-from keras_bigdata.formats.container import Entry
-from keras_bigdata.formats.indexable import Indexable
-from keras_bigdata.formats.shard import Extent, Piece
-from keras_bigdata.formats.strided import InMemory, Stored
-from keras_bigdata.storage.descriptors import Descriptor
-from keras_bigdata.storage.local import File, retrying
+from keras_bigdata.formats.container import MemoryArray, StoredArray
+from keras_bigdata.formats.shard import SLAB_BYTES, Shard
+from keras_bigdata.formats.sliced import SlicedShard
+from keras_bigdata.formats.strided import ContiguousShard, PlainArray, read_strided
+from keras_bigdata.storage.buffers import PAGE
+from keras_bigdata.storage.local import Descriptor, LocalFile
+from keras_bigdata.storage.retries import retrying
+from keras_bigdata.storage.source import ByteSource
 
-_PAGE = 4096
-_STEP_BYTES = 1 << 22
 
-
-def entry(array: np.ndarray) -> Entry:
-    """An entry for any numpy array. One in RAM, or mapped copy-on-write, is used where it is."""
+def numpy_array(array: np.ndarray) -> StoredArray:
+    """A stored array for any numpy array. One in RAM, or mapped copy-on-write, is used where it is."""
     root: Any = array
     while root is not None and not isinstance(getattr(root, "base", None), mmap.mmap):
         root = getattr(root, "base", None)
     if not isinstance(root, np.memmap) or not root.filename:
-        return InMemory("", "", np.asarray(array))
+        return MemoryArray("", "", np.asarray(array))
     path = os.fspath(root.filename)
     if root.mode == "c" or not array.size or not _still_at(root, path):
-        return InMemory(path, "", np.asarray(array))
+        return MemoryArray(path, "", np.asarray(array))
     # A view keeps its parent's `.offset`, so only the addresses say where it starts.
     offset = root.offset + array.ctypes.data - root.ctypes.data
     return _Mapped(_Pinned(path, watch=root.mode == "r"), array, offset)
@@ -47,13 +45,13 @@ def _still_at(root: Any, path: str) -> bool:
             start = root.offset % mmap.ALLOCATIONGRANULARITY
             if os.fstat(file.fileno()).st_size != root.base.size():
                 return False
-            head = root.base[start : start + _PAGE]
+            head = root.base[start : start + PAGE]
             return bool(file.read(len(head)) == head)
     except OSError:
         return False
 
 
-class _Pinned(File):
+class _Pinned(LocalFile):
     """Like the map, stays with its file when that is deleted, renamed or replaced."""
 
     def __init__(self, path: str, *, watch: bool) -> None:
@@ -67,50 +65,35 @@ class _Pinned(File):
         return {**super().__getstate__(), "location": self._named, "_pin": None}
 
 
-class _Mapped(Entry):
-    def __init__(self, file: File, array: np.ndarray, offset: int) -> None:
+class _Mapped(StoredArray):
+    def __init__(self, file: ByteSource, array: np.ndarray, offset: int) -> None:
         super().__init__(file.path, "", array.shape, array.dtype)
         self.file, self.offset, self.strides = file, offset, array.strides
         self.order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
         self.gapless = array.transpose(self.order).flags.c_contiguous
         self.whole_rows = array.ndim > 0 and array[:1].flags.c_contiguous and array.strides[0] > 0
 
-    def _piece(self, axis: int | None, field: tuple[str, ...]) -> Piece:
-        piece: Piece
+    def _shard(self, axis: int | None, field: tuple[str, ...]) -> Shard:
+        shard: Shard
         if self.gapless:
-            piece = Stored(self.file, "", self.shape, self.dtype, self.offset, order=self.order).piece(
+            shard = PlainArray(self.file, "", self.shape, self.dtype, self.offset, order=self.order).shard(
                 axis, field
             )
         elif self.whole_rows and axis == 0 and not field:
-            piece = Extent(self.file, self.shape, self.dtype, self.offset, self.strides[0])
+            shard = ContiguousShard(self.file, self.shape, self.dtype, self.offset, self.strides[0])
         else:
-            piece = Indexable(self, self, axis, field)
-            piece.file = self.file
-            if axis is not None and abs(self.strides[axis]) < min(_PAGE, max(map(abs, self.strides))):
-                piece.block_rows = max(1, min(len(piece), _STEP_BYTES // piece.row_bytes))
-        piece.cacheable = self.file.watch
-        return piece
+            shard = SlicedShard(self, self, axis, field)
+            shard.source = self.file
+            if axis is not None and abs(self.strides[axis]) < min(PAGE, max(map(abs, self.strides))):
+                shard.block_rows = max(1, min(len(shard), SLAB_BYTES // shard.row_bytes))
+        shard.cacheable = self.file.version is not None
+        return shard
 
     def __getitem__(self, index: Any) -> np.ndarray:
-        shape, offset = list(self.shape), self.offset
-        for axis, part in enumerate(index if isinstance(index, tuple) else (index,)):
-            start, stop, _ = part.indices(shape[axis])
-            shape[axis], offset = stop - start, offset + start * self.strides[axis]
-        out = np.empty(shape, self.dtype)
-        self._read(offset, out)
+        parts = index if isinstance(index, tuple) else (index,)
+        parts += (slice(None),) * (len(self.shape) - len(parts))
+        box = tuple(range(size)[part] for size, part in zip(self.shape, parts, strict=True))
+        out = np.empty(tuple(map(len, box)), self.dtype)
+        if out.size:
+            read_strided(self.file, self.offset, self.strides, self.dtype, box, out, free_gap=8 * PAGE)
         return out
-
-    def _read(self, offset: int, out: np.ndarray) -> None:
-        """Read the bytes that span `out`, halving it while they are too many or mostly gaps."""
-        reach = [(size - 1) * stride for size, stride in zip(out.shape, self.strides, strict=True)]
-        span = sum(map(abs, reach)) + out.itemsize
-        axis = max(range(out.ndim), key=lambda each: abs(self.strides[each]) * (out.shape[each] > 1))
-        gap = abs(self.strides[axis]) - (span - abs(reach[axis]))
-        if math.prod(out.shape) > 1 and reach[axis] and (span > _STEP_BYTES or gap > 8 * _PAGE):
-            half = out.shape[axis] // 2
-            first, second = np.split(out, [half], axis)
-            self._read(offset, first)
-            self._read(offset + half * self.strides[axis], second)
-            return
-        low = sum(min(0, each) for each in reach)
-        out[...] = np.ndarray(out.shape, self.dtype, self.file.read(offset + low, span), -low, self.strides)

@@ -3,19 +3,19 @@
 import ast
 import math
 import re
-from collections.abc import Mapping
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.format import descr_to_dtype
 
-from keras_bigdata.formats import pickled
-from keras_bigdata.storage.decoded import Source
-from keras_bigdata.formats.container import Entry
-from keras_bigdata.formats.strided import Stored, is_shape, is_sound
 from keras_bigdata.base.errors import DataError
-from keras_bigdata.storage.local import File
+from keras_bigdata.formats import pickle
+from keras_bigdata.formats.container import Candidate, Container, Format
+from keras_bigdata.formats.dtypes import is_shape, is_sound
+from keras_bigdata.formats.strided import PlainArray
+from keras_bigdata.storage.source import ByteSource
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 1 << 18
@@ -37,7 +37,30 @@ class Header(NamedTuple):
     offset: int
 
 
-def is_valid(file: File) -> bool:
+class NpyFormat(Format):
+    """One array, or the arrays of the dict that was saved in the file."""
+
+    name = "npy"
+    suffixes = (".npy",)
+
+    def claims(self, file: Candidate) -> bool:
+        return file.head.startswith(MAGIC) and (not file.may_be_raw or is_valid(file.source))
+
+    def open(self, file: Candidate) -> Container:
+        return container_at(file.source, 0, file.source.size, "")
+
+
+def create_npy(path: Path, shape: tuple[int, ...], dtype: np.dtype) -> int:
+    """Write a header and leave room for the values. Returns the offset at which they belong."""
+    header = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+    with path.open("wb") as stream:
+        np.lib.format.write_array_header_1_0(stream, header)
+        offset = stream.tell()
+        stream.truncate(offset + math.prod(shape) * dtype.itemsize)
+    return offset
+
+
+def is_valid(file: ByteSource) -> bool:
     """Whether the file starts with a whole .npy header, which raw bytes do not do by chance."""
     try:
         read_header(file, 0, file.size, file.path)
@@ -46,17 +69,12 @@ def is_valid(file: File) -> bool:
     return True
 
 
-def entries(file: File) -> Mapping[str, Entry]:
-    """The file's one array, or the arrays of the dict that was saved in it."""
-    return entries_at(file, 0, file.size, "")
-
-
-def entries_at(source: Source, start: int, end: int, key: str) -> Mapping[str, Entry]:
-    """As `entries`, for an .npy that is a part of `source`. Every key starts with `key`."""
+def container_at(source: ByteSource, start: int, end: int, key: str) -> Container:
+    """The arrays of an .npy that is a part of `source`. Every key starts with `key`."""
     label = f"{key!r} in {source.path}" if key else source.path
     shape, dtype, fortran, offset = read_header(source, start, end, label)
     if dtype.hasobject:
-        return pickled.entries_at(source, offset, end, key)
+        return pickle.container_at(source, offset, end, key)
     needed, held = math.prod(shape) * dtype.itemsize, end - offset
     claim = f"its header describes {shape} {dtype}, which is {needed:,} bytes, and {held:,} follow"
     if needed > held:
@@ -72,14 +90,14 @@ def entries_at(source: Source, start: int, end: int, key: str) -> Mapping[str, E
             f"{label} is longer than it should be: {claim}. If the header is right, load the array with "
             "numpy and save it again."
         )
-    return {key: Stored(source, key, shape, dtype, offset, fortran)}
+    return Container({key: PlainArray(source, key, shape, dtype, offset, fortran)})
 
 
 class _NotHeader(DataError):
     """Tells a bad header from a disk that failed while it was read."""
 
 
-def read_header(source: Source, start: int, end: int, label: str) -> Header:
+def read_header(source: ByteSource, start: int, end: int, label: str) -> Header:
     def refuse(cause: str) -> DataError:
         return _NotHeader(f"{label} is not a valid .npy file: {cause}. Copy or write it again.")
 

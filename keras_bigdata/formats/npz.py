@@ -2,16 +2,16 @@
 
 import struct
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
 import deflate
 
-from keras_bigdata.formats import npy
-from keras_bigdata.storage.decoded import Inflated
-from keras_bigdata.formats.container import Entry, Refused
 from keras_bigdata.base.errors import DataError
-from keras_bigdata.storage.local import File
+from keras_bigdata.formats import npy
+from keras_bigdata.formats.container import Candidate, Container, Format, RefusedArray, StoredArray
+from keras_bigdata.storage.decoded import Inflated
+from keras_bigdata.storage.source import ByteSource
 
 MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
 #: A stored member up to this size has its checksum verified when it is opened.
@@ -22,11 +22,21 @@ _MAX_RATIO = 1032
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
-def is_valid(file: File) -> bool:
+class NpzFormat(Format):
+    name = "npz"
+    suffixes = (".npz",)
+    has_checksums = keys_may_be_samples = True
+
+    def claims(self, file: Candidate) -> bool:
+        return file.head.startswith(MAGICS) and (not file.may_be_raw or is_valid(file.source))
+
+    def open(self, file: Candidate) -> Container:
+        return Members(file.source)
+
+
+def is_valid(file: ByteSource) -> bool:
     """Whether the file is a zip, even a truncated one, and not raw bytes that start like one."""
     head = file.read(0, min(file.size, 1024))
-    if not head.startswith(MAGICS):
-        return False
     if head[30 : 30 + int.from_bytes(head[26:28], "little")].endswith(b".npy"):
         return True
     try:
@@ -36,15 +46,13 @@ def is_valid(file: File) -> bool:
     return True
 
 
-def entries(file: File) -> "Members":
-    """The file's arrays by name. A member's header is read when it is asked for."""
-    return Members(file)
+class Members(Container):
+    """The arrays by name. A member's header is read when it is asked for.
 
+    A member that holds a pickled dict is listed by its own name, and "member/key" reaches into it.
+    """
 
-class Members(Mapping[str, Entry]):
-    """A member that holds a pickled dict is listed by its own name, and "member/key" reaches into it."""
-
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: ByteSource) -> None:
         self.file = file
         directory = _directory(file)
         self._members = {
@@ -52,7 +60,7 @@ class Members(Mapping[str, Entry]):
             for info in directory
             if info.filename.lower().endswith(".npy") and not info.filename.startswith("__MACOSX/")
         }
-        self._opened: dict[str, Mapping[str, Entry]] = {}
+        self._opened: dict[str, Container] = {}
         if directory and not self._members:
             raise DataError(
                 f"{file.path} is a zip file without .npy arrays in it (it starts with "
@@ -68,7 +76,7 @@ class Members(Mapping[str, Entry]):
     def __contains__(self, key: object) -> bool:
         return key in self._members or super().__contains__(key)
 
-    def __getitem__(self, key: str) -> Entry:
+    def __getitem__(self, key: str) -> StoredArray:
         if key not in self._members and key.endswith(".npy") and key[:-4] in self._members:
             key = key[:-4]
         name = key if key in self._members else key.partition("/")[0]
@@ -76,23 +84,24 @@ class Members(Mapping[str, Entry]):
             try:
                 self._opened[name] = self._open(name)
             except DataError as error:
-                return Refused(self.file.path, key, str(error))
+                return RefusedArray(self.file.path, key, str(error))
         inside = self._opened[name]
         if key == name and key not in inside:
             keys = ", ".join(map(repr, list(inside)[:20]))
             problem = f"{key!r} in {self.file.path} is a dict, not an array. Give one of its keys: {keys}."
-            return Refused(self.file.path, key, problem)
+            return RefusedArray(self.file.path, key, problem)
         return inside[key]
 
-    def leaves(self) -> list[str]:
+    def all_keys(self) -> list[str]:
         """Every key, those inside pickled dicts too. This reads each member's header."""
         return [leaf for key in self for leaf in (self[key].problem and self._opened.get(key)) or [key]]
 
-    def holding(self, key: str) -> list[str]:
-        """The members that a key, a field's key or a pattern of keys reads from."""
-        return [name for name in self if fnmatchcase(name, key) or f"{key}/".startswith(f"{name}/")]
-
     def verify(self, key: str) -> None:
+        for name in self:
+            if fnmatchcase(name, key) or f"{key}/".startswith(f"{name}/"):
+                self._verify(name)
+
+    def _verify(self, key: str) -> None:
         """Compare a stored member with its checksum. Reading a deflated one to its end does the same."""
         info = self._members[key]
         if info.compress_type != zipfile.ZIP_STORED:
@@ -103,7 +112,7 @@ class Members(Mapping[str, Entry]):
         if crc != info.CRC:
             raise self._damaged(key, "its CRC checksum does not match")
 
-    def _open(self, key: str) -> Mapping[str, Entry]:
+    def _open(self, key: str) -> Container:
         info, label = self._members[key], f"{key!r} in {self.file.path}"
         if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             how = "encrypted" if info.flag_bits & 1 else f"compressed with zip method {info.compress_type}"
@@ -111,10 +120,10 @@ class Members(Mapping[str, Entry]):
         start = self._start(key)
         if info.compress_type == zipfile.ZIP_DEFLATED:
             member = Inflated(self.file, start, info.compress_size, info.file_size, label, info.CRC)
-            return npy.entries_at(member, 0, member.size, key)
+            return npy.container_at(member, 0, member.size, key)
         if info.file_size <= VERIFIED_ON_OPENING:
-            self.verify(key)
-        return npy.entries_at(self.file, start, start + info.file_size, key)
+            self._verify(key)
+        return npy.container_at(self.file, start, start + info.file_size, key)
 
     def _start(self, key: str) -> int:
         """Where the member's bytes start, once its sizes are known to be possible."""
@@ -134,7 +143,7 @@ class Members(Mapping[str, Entry]):
         return DataError(f"{key!r} in {self.file.path} is damaged: {cause}. Copy or write the file again.")
 
 
-def _directory(file: File) -> list[zipfile.ZipInfo]:
+def _directory(file: ByteSource) -> list[zipfile.ZipInfo]:
     try:
         with file.stream() as stream, zipfile.ZipFile(stream) as archive:
             return archive.infolist()

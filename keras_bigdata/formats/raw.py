@@ -2,23 +2,85 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from keras_bigdata.formats.strided import Stored
 from keras_bigdata.base.errors import DataError
-from keras_bigdata.storage.local import File
+from keras_bigdata.formats import hdf5, npy, npz
+from keras_bigdata.formats.container import Candidate, Container, Format, StoredArray
+from keras_bigdata.formats.impostors import refuse_impostor, refuse_lfs_pointer, refuse_web_page
+from keras_bigdata.formats.strided import PlainArray
+from keras_bigdata.storage.source import ByteSource
+
+_HEADER_SUFFIXES = (".hdf", *hdf5.Hdf5Format.suffixes, *npz.NpzFormat.suffixes)
 
 
-def entry(
-    file: File,
+class RawFormat(Format):
+    """Takes any file that no other format has claimed."""
+
+    name = "raw"
+    suffixes = (".dat", ".bin", ".raw")
+    has_header = False
+
+    def claims(self, file: Candidate) -> bool:
+        return True
+
+    def open(self, file: Candidate) -> Container:
+        refuse_lfs_pointer(file)
+        if not file.may_be_raw:
+            refuse_impostor(file)
+            _refuse_remnant(file.source, file.head)
+        return _Described(file)
+
+
+class _Described(Container):
+    """The one array, which is held against the user's description only when it is asked for."""
+
+    def __init__(self, file: Candidate) -> None:
+        self._file = file
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([""])
+
+    def __len__(self) -> int:
+        return 1
+
+    def __getitem__(self, key: str) -> StoredArray:
+        try:
+            found = stored_array(self._file.source, *self._file.raw)
+        except DataError:
+            refuse_impostor(self._file)
+            raise
+        # Bytes may well be text, but a page that happens to divide into wider numbers is not data.
+        if found.dtype.itemsize > 1 or len(found.shape) > 1:
+            refuse_web_page(self._file)
+        return {"": found}[key]
+
+
+def _refuse_remnant(file: ByteSource, head: bytes) -> None:
+    """Raise if the file is what is left of one with a header."""
+    if not head:
+        raise DataError(f"{file.path} is empty (0 bytes). Download or write it again, or remove it.")
+    if any(magic.startswith(head) for magic in (npy.MAGIC, hdf5.MAGIC, *npz.MAGICS)):
+        raise DataError(
+            f"{file.path} is truncated: it has only {file.size} bytes. Download or copy it again."
+        )
+    if file.path.lower().endswith(_HEADER_SUFFIXES):
+        raise DataError(
+            f"{file.path} is not HDF5 or .npz, whatever its name says: it starts with {head[:16]!r}. "
+            "Download or copy it again; if it is raw data, give dtype and shape."
+        )
+
+
+def stored_array(
+    file: ByteSource,
     dtype: DTypeLike | None,
     shape: int | Sequence[int] | None,
     offset: int = 0,
     sample_axis: int = 0,
-) -> Stored:
+) -> PlainArray:
     """The array that fills `file` from `offset` on. One axis of `shape` may be -1; no shape means 1-D."""
     if dtype is None:
         raise DataError(
@@ -46,7 +108,7 @@ def entry(
         sizes[counted] = count
     needed = math.prod(sizes) * element.itemsize
     if needed == held:
-        return Stored(file, "", sizes, element, offset)
+        return PlainArray(file, "", sizes, element, offset)
 
     found = f"{file.path} holds {held:,} bytes{f' after offset={offset}' if offset else ''}: "
     found += f"{count:,} samples of {sample} {element}" if sample else f"{count:,} values of {element}"

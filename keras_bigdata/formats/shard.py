@@ -1,28 +1,37 @@
-"""What every format hands to the reader: the rows that one file holds of one array."""
+"""The interface between the formats and the reader: the rows that one file holds of one array."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
-from keras_bigdata.storage.local import File
+from keras_bigdata.base.rows import at, runs_of, slices
+from keras_bigdata.storage.cache import BlockCache
+from keras_bigdata.storage.source import ByteSource
+
+#: Evenly spaced, ascending indices along each axis, the rows first. None of them is empty.
+Box = tuple[range, ...]
+#: How much is held at a time where more must be read than is wanted.
+SLAB_BYTES = 4 << 20
 
 
-class Piece:
+class Shard:
     """A run of rows, with the sample axis first. A format subclasses this and gives `read_into`.
 
-    Pieces are used from many threads at once, survive a fork, and pickle as a description.
+    Shards are used from many threads at once, survive a fork, and pickle as a description. Each method that
+    reads fills `out`, which is C-ordered and has the array's final dtype. That may differ from the stored one.
     """
 
-    #: How many rows must be decoded to get one. Blocks start at multiples of this; 1 means cheap rows.
+    #: How many rows must be decoded to get one. Such a block starts at a multiple of this.
     block_rows = 1
     #: Whether a block is reached from a saved decoder state, of which only so many are kept.
     checkpointed = False
     #: False where a copy in RAM would gain nothing, or could go stale.
     cacheable = True
-    #: Read through this, if at all. The reader checks it for changes and closes it.
-    file: File | None = None
+    #: Where the bytes come from, if the rows are not in memory or another library's.
+    source: ByteSource | None = None
 
     def __init__(self, path: str | None, shape: Sequence[int], dtype: np.dtype) -> None:
         self.path = path
@@ -42,55 +51,67 @@ class Piece:
         """The files behind these rows: none, one, or one for each row."""
         return () if self.path is None else (self.path,)
 
-    def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
-        """Fill `out` with rows start to stop, which may cover several blocks or part of one.
+    def locate(self, row: int) -> tuple[str | None, int]:
+        """The file that holds a row, and the row's number in it."""
+        return (self.paths[row], 0) if len(self.paths) > 1 else (next(iter(self.paths), None), row)
 
-        `out` is C-ordered and has the array's final dtype, which may differ from the stored one.
-        """
+    def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
+        """Fill `out` with rows start to stop, which may cover several blocks or part of one."""
         raise NotImplementedError
 
-    def take_into(self, rows: np.ndarray, out: np.ndarray, slots: np.ndarray) -> None:
-        """Put row `rows[i]` at `out[slots[i]]`. Only asked of cheap rows; they come sorted, with repeats."""
+    def read(self, rows: np.ndarray, out: np.ndarray, slots: np.ndarray, cache: BlockCache) -> None:
+        """Put row `rows[i]` at `out[slots[i]]`. The rows are sorted, and may repeat."""
+        if self.block_rows == 1:
+            self._read_rows(rows, out, slots)
+            return
+        for low, high in runs_of(rows // self.block_rows):
+            start = int(rows[low]) // self.block_rows * self.block_rows
+            wanted, places = rows[low:high] - start, slots[low:high]
+            size = min(self.block_rows, len(self) - start)
+            if len(wanted) == size and (np.diff(wanted) == 1).all() and (np.diff(places) == 1).all():
+                self.read_into(start, start + size, out[places[0] : places[0] + size])
+            elif self.cacheable and size * self.row_bytes <= cache.capacity:
+                block = cache.get(
+                    (self, out.dtype, start), partial(self.read_new, start, start + size, out.dtype)
+                )
+                out[places] = block[wanted]
+            else:
+                out[places] = self.read_new(int(rows[low]), int(rows[high - 1]) + 1, out.dtype)[
+                    wanted - wanted[0]
+                ]
+
+    def read_box(self, box: Box, out: np.ndarray, cache: BlockCache) -> None:
+        """Fill `out` with part of some rows. This reads them whole, a few at a time; a format may do better."""
+        for run in slices(len(box[0]), max(SLAB_BYTES // max(self.row_bytes, 8), 1)):
+            rows = at(box[0], run)
+            values = np.empty((len(rows), *self.shape[1:]), out.dtype)
+            self.read(rows, values, np.arange(len(rows)), cache)
+            out[run] = values[(slice(None), *as_slices(box[1:]))]
+
+    def _read_rows(self, rows: np.ndarray, out: np.ndarray, slots: np.ndarray) -> None:
+        """`read`, where each row can be read by itself. A format overrides this to fetch many in one call."""
         breaks = np.flatnonzero((np.diff(rows) != 1) | (np.diff(slots) != 1)) + 1
-        edges = [0, *breaks.tolist(), len(rows)]
-        for first, end in pairwise(edges):
+        for first, end in pairwise([0, *breaks.tolist(), len(rows)]):
             row, slot = int(rows[first]), int(slots[first])
             self.read_into(row, row + end - first, out[slot : slot + end - first])
 
-    def uneven(self, dtype: np.dtype | None = None) -> "Piece":
+    def read_new(self, start: int, stop: int, dtype: np.dtype) -> np.ndarray:
+        """Rows start to stop, as a new array."""
+        rows = np.empty((stop - start, *self.shape[1:]), dtype)
+        self.read_into(start, stop, rows)
+        return rows
+
+    def uneven(self, dtype: np.dtype | None = None) -> "Shard":
         """These rows as objects, each a `dtype` array of its own length, if lengths can differ."""
         return self
 
     def close(self) -> None:
         """Give up descriptors. A later read opens them again."""
-        if self.file is not None:
-            self.file.close()
+        if self.source is not None:
+            self.source.close()
 
 
-class Extent(Piece):
-    """Rows that lie as plain C-ordered bytes: row i starts at `offset + i * stride`."""
-
-    file: File
-
-    def __init__(
-        self, file: File, shape: Sequence[int], dtype: np.dtype, offset: int, stride: int | None = None
-    ) -> None:
-        super().__init__(file.path, shape, dtype)
-        self.file = file
-        self.offset = offset
-        self.stride = self.row_bytes if stride is None else stride
-
-    def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
-        stored = out if out.dtype == self.dtype else np.empty(out.shape, self.dtype)
-        if self.stride == self.row_bytes:
-            self.file.read_into(self.offset + start * self.stride, stored)
-        else:
-            self.file.gather(self.offset + np.arange(start, stop) * self.stride, self.row_bytes, stored)
-        if stored is not out:
-            out[...] = stored
-
-
-class Values(Piece):
+class MemoryShard(Shard):
     """Rows that are already in memory."""
 
     cacheable = False
@@ -102,5 +123,12 @@ class Values(Piece):
     def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
         out[...] = self.values[start:stop]
 
-    def take_into(self, rows: np.ndarray, out: np.ndarray, slots: np.ndarray) -> None:
+    def read_box(self, box: Box, out: np.ndarray, cache: BlockCache) -> None:
+        out[...] = self.values[as_slices(box)]
+
+    def _read_rows(self, rows: np.ndarray, out: np.ndarray, slots: np.ndarray) -> None:
         out[slots] = self.values[rows]
+
+
+def as_slices(box: Iterable[range]) -> tuple[slice, ...]:
+    return tuple(slice(axis[0], axis[-1] + 1, axis.step) for axis in box)

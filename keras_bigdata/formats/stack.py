@@ -2,17 +2,20 @@
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
-from keras_bigdata.formats.shard import Extent, Piece
-from keras_bigdata.formats.promotion import holds, native
 from keras_bigdata.base.errors import DataError
-from keras_bigdata.storage.local import File
+from keras_bigdata.formats.dtypes import holds, native_dtype
+from keras_bigdata.formats.shard import Box, Shard
+from keras_bigdata.formats.strided import ContiguousShard
+from keras_bigdata.storage.cache import NO_CACHE, BlockCache
+from keras_bigdata.storage.source import ByteSource
 
 
-class Stack(Piece):
-    """The samples `names`: keys of `file`, or with no file, paths. `open_sample(name)` gives one as a row.
+class StackShard(Shard):
+    """The samples `names`: keys of the file at `path`, or with none, paths. `open_sample(name)` gives one as a row.
 
     The first sample, `model`, sets the shape and dtype that the others must have.
     """
@@ -20,59 +23,58 @@ class Stack(Piece):
     def __init__(
         self,
         names: Sequence[str],
-        open_sample: Callable[[str], Piece],
-        model: Piece,
+        open_sample: Callable[[str], Shard],
+        model: Shard,
         *,
-        file: File | None = None,
+        path: str | None = None,
+        source: ByteSource | None = None,
         astype: np.dtype | None = None,
     ) -> None:
         self.sample_shape = model.shape[1:]
-        self.sample_dtype = native(model.dtype) if astype is None else astype
-        super().__init__(file.path if file else None, (len(names), *self.sample_shape), self.sample_dtype)
+        self.sample_dtype = native_dtype(model.dtype) if astype is None else astype
+        super().__init__(path, (len(names), *self.sample_shape), self.sample_dtype)
         self.names = names
-        self.file = file
+        self.source = source
         self._open_sample = open_sample
         self._casts = astype is not None
         self._sample_bytes = super().row_bytes
         self._is_uneven = False
         self._remedy = 'For samples of uneven length, give the loader pad_to="longest", or a number.'
         self._stored = model.dtype
-        #: Once a sample has been read, a file's stamp or a key's offset; otherwise 0.
+        #: Once a sample has been read, a hash of a file's version, or a key's offset; otherwise 0.
         self._notes = np.zeros(len(names), np.int64)
 
     @property
     def paths(self) -> Sequence[str]:
-        return self.names if self.file is None else (self.file.path,)
+        return self.names if self.path is None else (self.path,)
 
     @property
     def row_bytes(self) -> int:
         return self._sample_bytes + 100 * self._is_uneven
 
     def label(self, row: int) -> str:
-        return self.names[row] if self.file is None else f"{self.names[row]!r} in {self.path}"
+        return self.names[row] if self.path is None else f"{self.names[row]!r} in {self.path}"
 
-    def reordered(self, rows: list[int]) -> "Stack":
+    def reordered(self, rows: list[int]) -> "StackShard":
+        return self._with(names=[self.names[row] for row in rows], _notes=self._notes[rows])
+
+    def _with(self, **changes: Any) -> "StackShard":
         other = copy.copy(self)
-        other.names = [self.names[row] for row in rows]
-        other._notes = self._notes[rows]
+        vars(other).update(changes)
         return other
 
-    def uneven(self, dtype: np.dtype | None = None) -> Piece:
+    def uneven(self, dtype: np.dtype | None = None) -> Shard:
         if self._is_uneven or not self.sample_shape:
             return self
-        other = copy.copy(self)
-        other.sample_dtype = self.sample_dtype if dtype is None else dtype
-        other.shape, other.dtype, other._is_uneven = (len(self),), np.dtype(object), True
-        return other
+        element = self.sample_dtype if dtype is None else dtype
+        return self._with(sample_dtype=element, shape=(len(self),), dtype=np.dtype(object), _is_uneven=True)
 
-    def steady(self) -> "Stack":
+    def steady(self) -> "StackShard":
         """These samples in a loader that has `pad_to`, but does not pad them."""
-        other = copy.copy(self)
-        other._remedy = (
-            "pad_to leaves these samples alone, since all that it looked at had one length. Check this one; "
+        return self._with(
+            _remedy="pad_to leaves these samples alone, since all that it looked at had one length. Check this one; "
             "if it is right, list it first, or save it at the others' length."
         )
-        return other
 
     def shape_of(self, row: int) -> tuple[int, ...]:
         return self._open_sample(self.names[row]).shape[1:]
@@ -80,13 +82,22 @@ class Stack(Piece):
     def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
         self._read(range(start, stop), out, range(stop - start))
 
-    def take_into(self, rows: np.ndarray, out: np.ndarray, slots: np.ndarray) -> None:
+    def _read_rows(self, rows: np.ndarray, out: np.ndarray, slots: np.ndarray) -> None:
         self._read(rows.tolist(), out, slots.tolist())
+
+    def read_box(self, box: Box, out: np.ndarray, cache: BlockCache) -> None:
+        # A sample is opened anew for each read, so no later read would find its chunks in the cache.
+        for slot, row in enumerate(box[0]):
+            self._sample(row).read_box((range(1), *box[1:]), out[slot : slot + 1], NO_CACHE)
+
+    def _sample(self, row: int) -> Shard:
+        sample = self._of_file(row) if self.source is None else self._of_key(self.source, row)
+        self._check(sample, row)
+        return sample
 
     def _read(self, rows: Iterable[int], out: np.ndarray, slots: Iterable[int]) -> None:
         for row, slot in zip(rows, slots, strict=True):
-            sample = self._of_file(row) if self.file is None else self._of_key(self.file, row)
-            self._check(sample, row)
+            sample = self._sample(row)
             if self._is_uneven:
                 values = np.empty(sample.shape, self.sample_dtype)
                 sample.read_into(0, 1, values)
@@ -94,11 +105,11 @@ class Stack(Piece):
             else:
                 sample.read_into(0, 1, out[slot : slot + 1])
 
-    def _of_file(self, row: int) -> Piece:
+    def _of_file(self, row: int) -> Shard:
         """Each read opens the file anew, so its size and time are remembered from the first."""
         sample = self._open_sample(self.names[row])
-        if sample.file is not None and sample.file.watch:
-            stamp = hash(sample.file.stamp()) or 1
+        if sample.source is not None and sample.source.version is not None:
+            stamp = hash(sample.source.version) or 1
             if self._notes[row] not in (0, stamp):
                 raise DataError(
                     f"{self.label(row)} changed after it was first read. Leave data files alone while they "
@@ -107,21 +118,21 @@ class Stack(Piece):
             self._notes[row] = stamp
         return sample
 
-    def _of_key(self, file: File, row: int) -> Piece:
+    def _of_key(self, source: ByteSource, row: int) -> Shard:
         """Finding a key costs many times what reading it does, so plain bytes are found only once."""
         shape = (1, *self.sample_shape)
         if offset := int(self._notes[row]):
-            return Extent(file, shape, self._stored, offset)
+            return ContiguousShard(source, shape, self._stored, offset)
         sample = self._open_sample(self.names[row])
-        if type(sample) is Extent and (sample.file, sample.shape, sample.dtype) == (
-            file,
+        if type(sample) is ContiguousShard and (sample.source, sample.shape, sample.dtype) == (
+            source,
             shape,
             self._stored,
         ):
             self._notes[row] = sample.offset
         return sample
 
-    def _check(self, sample: Piece, row: int) -> None:
+    def _check(self, sample: Shard, row: int) -> None:
         shape, expected = sample.shape[1:], self.sample_shape
         longer_or_shorter = len(shape) == len(expected) and shape[1:] == expected[1:]
         if shape != expected and not (self._is_uneven and longer_or_shorter):

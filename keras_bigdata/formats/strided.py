@@ -5,43 +5,27 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from keras_bigdata.storage.decoded import Decoded, Inflated, Source, file_of
-from keras_bigdata.formats.container import Entry
-from keras_bigdata.formats.shard import Extent, Piece, Values
+from keras_bigdata.base.rows import slices
+from keras_bigdata.formats.container import StoredArray, select_field
+from keras_bigdata.formats.shard import SLAB_BYTES, Box, Shard
+from keras_bigdata.storage.buffers import PAGE
+from keras_bigdata.storage.cache import BlockCache
+from keras_bigdata.storage.decoded import Decoded
+from keras_bigdata.storage.source import ByteSource
 
-MAX_AXES = 32
-_PAGE = 4096
 _SMALL_BLOCK = 1 << 18
 _BLOCK = 1 << 20
 _LARGE_BLOCK = 1 << 24
 _RUNS_AT_ONCE = 1 << 16
+_FREE_GAP = 256
 
 
-def is_shape(shape: object) -> bool:
-    """Whether a file's claim could be an array's shape. Its byte count is the caller's to check."""
-    if not isinstance(shape, tuple | list) or len(shape) > MAX_AXES:
-        return False
-    if not all(type(size) is int and 0 <= size < 1 << 63 for size in shape):
-        return False
-    # An array without elements takes no bytes, so the file's size puts no bound on its other axes.
-    return all(shape) or math.prod(size for size in shape if size) < 1 << 31
-
-
-def is_sound(dtype: np.dtype) -> bool:
-    """Whether every field lies within its record. numpy's own check overflows, and a copy then crashes."""
-    if dtype.subdtype:
-        return dtype.itemsize == math.prod(dtype.shape) * dtype.base.itemsize and is_sound(dtype.base)
-    fields = (dtype.fields or {}).values()
-    inside = all(0 <= at <= dtype.itemsize - inner.itemsize and is_sound(inner) for inner, at, *_ in fields)
-    return inside and dtype.itemsize >= 0
-
-
-class Stored(Entry):
+class PlainArray(StoredArray):
     """An array at `offset`. `order` lists its axes from slowest to fastest, where neither C nor Fortran."""
 
     def __init__(
         self,
-        file: Source,
+        source: ByteSource,
         key: str,
         shape: Sequence[int],
         dtype: np.dtype,
@@ -49,14 +33,14 @@ class Stored(Entry):
         fortran: bool = False,
         order: Sequence[int] | None = None,
     ) -> None:
-        super().__init__(file.path, key, shape, dtype)
-        self.source = file
+        super().__init__(source.path, key, shape, dtype)
+        self.source = source
         self.offset = offset
         self.order = tuple(order or range(len(self.shape))[:: -1 if fortran else 1])
-        if isinstance(file, Decoded):
-            self.compression = "deflate" if isinstance(file, Inflated) else "pickled text"
+        if isinstance(source, Decoded):
+            self.compression = source.compression
 
-    def _piece(self, axis: int | None, field: tuple[str, ...]) -> Piece:
+    def _shard(self, axis: int | None, field: tuple[str, ...]) -> Shard:
         shape, order = self.shape, self.order
         if axis is None:
             shape, order, axis = (1, *shape), (0, *(each + 1 for each in order)), 0
@@ -66,36 +50,81 @@ class Stored(Entry):
         in_order = [each for each in order if shape[each] > 1] == [each for each in wanted if shape[each] > 1]
         if not isinstance(self.source, Decoded) and (in_order or 0 in shape):
             if not field:
-                return Extent(self.source, rows, self.dtype, self.offset)
+                return ContiguousShard(self.source, rows, self.dtype, self.offset)
             # Small records are cheaper to read whole than field by field.
             start = _field_offset(self.dtype, field)
             if start is not None and math.prod(shape) == shape[axis] and self.dtype.itemsize >= 256:
-                return Extent(self.source, rows, element.base, self.offset + start, self.dtype.itemsize)
+                return ContiguousShard(
+                    self.source, rows, element.base, self.offset + start, self.dtype.itemsize
+                )
         stored = [shape[each] for each in order]
-        return Strided(self, rows, element.base, stored, [order.index(each) for each in wanted], field)
+        return StridedShard(self, rows, element.base, stored, [order.index(each) for each in wanted], field)
 
 
-class Strided(Piece):
+class ContiguousShard(Shard):
+    """Rows that lie as plain C-ordered bytes: row i starts at `offset + i * stride`."""
+
+    source: ByteSource
+
+    def __init__(
+        self,
+        source: ByteSource,
+        shape: Sequence[int],
+        dtype: np.dtype,
+        offset: int,
+        stride: int | None = None,
+    ) -> None:
+        super().__init__(source.path, shape, dtype)
+        self.source = source
+        self.offset = offset
+        self.stride = self.row_bytes if stride is None else stride
+
+    def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
+        stored = out if out.dtype == self.dtype else np.empty(out.shape, self.dtype)
+        if self.stride == self.row_bytes:
+            self.source.read_into(self.offset + start * self.stride, stored)
+        else:
+            self.source.read_ranges(
+                self.offset + np.arange(start, stop) * self.stride, self.row_bytes, stored
+            )
+        if stored is not out:
+            out[...] = stored
+
+    def read_box(self, box: Box, out: np.ndarray, cache: BlockCache) -> None:
+        strides = (self.stride, *c_strides(self.shape[1:], self.dtype))
+        read_strided(self.source, self.offset, strides, self.dtype, box, out)
+
+    def _read_rows(self, rows: np.ndarray, out: np.ndarray, slots: np.ndarray) -> None:
+        if self.row_bytes >= _SMALL_BLOCK:
+            super()._read_rows(rows, out, slots)
+            return
+        stored = np.empty((len(rows), *self.shape[1:]), self.dtype)
+        self.source.read_ranges(self.offset + rows * self.stride, self.row_bytes, stored)
+        out[slots] = stored
+
+
+class StridedShard(Shard):
     """Rows that need decoding, gathering or transposing.
 
     The bytes are a C-ordered array of shape `stored`, and the rows are `array.transpose(axes)[field]`.
     So a range of rows is `runs` byte ranges, one for each index of the axes before the sample axis.
     """
 
+    source: ByteSource
+
     def __init__(
         self,
-        entry: Stored,
+        stored_array: PlainArray,
         shape: Sequence[int],
         dtype: np.dtype,
         stored: list[int],
         axes: list[int],
         field: tuple[str, ...],
     ) -> None:
-        super().__init__(entry.path, shape, dtype)
-        self.source = entry.source
-        self.file = file_of(entry.source)
-        self.offset = entry.offset
-        self.element = entry.dtype
+        super().__init__(stored_array.path, shape, dtype)
+        self.source = stored_array.source
+        self.offset = stored_array.offset
+        self.element = stored_array.dtype
         self.stored = stored
         self.axes = axes
         self.field = field
@@ -114,7 +143,7 @@ class Strided(Piece):
             if self.runs > 1:
                 return min(self.runs * _SMALL_BLOCK, _LARGE_BLOCK) // row
             return min(max(len(self) * row // 256, _SMALL_BLOCK), _BLOCK) // row
-        if self.runs == 1 or self.run_bytes >= _PAGE:
+        if self.runs == 1 or self.run_bytes >= PAGE:
             return 1
         # Wide rows get larger blocks, or every read would fetch only a few bytes.
         return min(max(self.runs * 256, _BLOCK // 2), _LARGE_BLOCK) // row
@@ -131,7 +160,16 @@ class Strided(Piece):
             shape = list(self.stored)
             shape[self.axes[0]] = end - first
             rows = self._read_runs(first, end).reshape(-1).view(self.element).reshape(shape)
-            out[first - start : end - start] = _select(rows.transpose(self.axes), self.field)
+            out[first - start : end - start] = select_field(rows.transpose(self.axes), self.field)
+
+    def read_box(self, box: Box, out: np.ndarray, cache: BlockCache) -> None:
+        if self.field or isinstance(self.source, Decoded):
+            super().read_box(box, out, cache)
+        else:
+            strides = c_strides(self.stored, self.element)
+            read_strided(
+                self.source, self.offset, [strides[axis] for axis in self.axes], self.element, box, out
+            )
 
     def _read_runs(self, start: int, stop: int) -> np.ndarray:
         first, size = start * self.run_bytes, (stop - start) * self.run_bytes
@@ -139,7 +177,7 @@ class Strided(Piece):
         runs = np.empty((self.runs, size), np.uint8)
         if self.runs == 1 or size == stride:
             self.source.read_into(self.offset + first, runs)
-        elif stride - size <= (_SMALL_BLOCK if isinstance(self.source, Decoded) else _PAGE):
+        elif stride - size <= (_SMALL_BLOCK if isinstance(self.source, Decoded) else PAGE):
             # Reading across a short gap costs less than another call.
             count = max(1, _BLOCK // stride)
             for run in range(0, self.runs, count):
@@ -149,26 +187,62 @@ class Strided(Piece):
         else:
             for run in range(0, self.runs, _RUNS_AT_ONCE):
                 part = runs[run : run + _RUNS_AT_ONCE]
-                self.source.gather(self.offset + first + np.arange(run, run + len(part)) * stride, size, part)
+                self.source.read_ranges(
+                    self.offset + first + np.arange(run, run + len(part)) * stride, size, part
+                )
         return runs
 
 
-class InMemory(Entry):
-    """An array that is already in RAM."""
-
-    def __init__(self, path: str, key: str, values: np.ndarray) -> None:
-        super().__init__(path, key, values.shape, values.dtype)
-        self.values = values
-
-    def _piece(self, axis: int | None, field: tuple[str, ...]) -> Piece:
-        rows = self.values[None] if axis is None else np.moveaxis(self.values, axis, 0)
-        return Values(_select(rows, field), self.path)
+def c_strides(shape: Sequence[int], dtype: np.dtype) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
 
 
-def _select(rows: np.ndarray, field: Sequence[str]) -> np.ndarray:
-    for name in field:
-        rows = rows[name]
-    return rows
+def read_strided(
+    source: ByteSource,
+    offset: int,
+    strides: Sequence[int],
+    dtype: np.dtype,
+    box: Box,
+    out: np.ndarray,
+    *,
+    free_gap: int = _FREE_GAP,
+) -> None:
+    """Fill `out` with a box of the array at `offset`, whose strides may be any, as numpy's may.
+
+    The axes with the shortest steps are read in one range each time, gaps and all, and the others give one
+    range for each index. A gap is read across if it is within `free_gap`, or small beside what is wanted.
+    """
+    steps = [stride * axis.step for stride, axis in zip(strides, box, strict=True)]
+    outer = sorted(range(out.ndim), key=lambda axis: -abs(steps[axis]))
+    inner: list[int] = []
+    span = wanted = dtype.itemsize
+    while outer:
+        axis = outer[-1]
+        reach = (len(box[axis]) - 1) * abs(steps[axis])
+        if reach and abs(steps[axis]) - span > max(free_gap, source.read_size, min(8 * wanted, PAGE)):
+            break
+        if reach and span + reach > SLAB_BYTES:
+            for run in slices(len(box[axis]), max(SLAB_BYTES // 2 // max(abs(steps[axis]), span), 1)):
+                part, target = (
+                    (*box[:axis], box[axis][run], *box[axis + 1 :]),
+                    out[(slice(None),) * axis + (run,)],
+                )
+                read_strided(source, offset, strides, dtype, part, target, free_gap=free_gap)
+            return
+        span, wanted = span + reach, wanted * len(box[axis])
+        inner.insert(0, outer.pop())
+    low = sum(min((len(box[axis]) - 1) * steps[axis], 0) for axis in inner)
+    first = offset + low + sum(stride * axis.start for stride, axis in zip(strides, box, strict=True))
+    target = out.transpose(*outer, *inner)[None]
+    grid, shape = target.shape[: 1 + len(outer)], target.shape[1 + len(outer) :]
+    for run in slices(math.prod(grid), max(min(SLAB_BYTES // span, _RUNS_AT_ONCE), 1)):
+        places = np.unravel_index(np.arange(run.start, run.stop), grid)
+        offsets = first + np.dot([0, *(steps[axis] for axis in outer)], places)
+        raw = np.empty(len(offsets) * span, np.uint8)
+        source.read_ranges(offsets, span, raw)
+        target[places] = np.ndarray(
+            (len(offsets), *shape), dtype, raw, -low, (span, *(steps[a] for a in inner))
+        )
 
 
 def _field_offset(dtype: np.dtype, field: Sequence[str]) -> int | None:

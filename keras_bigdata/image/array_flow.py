@@ -1,18 +1,17 @@
 """Batches from an array, in RAM or on disk."""
 
 import functools
-import time
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
 from keras_bigdata.image import cautions, defaults, stored
-from keras_bigdata.image.prefetcher import Recipe
 from keras_bigdata.image.iterator import Iterator
-from keras_bigdata.image.subsets import subset_rows
-from keras_bigdata.loading.cursor import Meter
+from keras_bigdata.image.prefetcher import Recipe
+from keras_bigdata.image.stored import subset_rows
 from keras_bigdata.storage.cache import BlockCache
-from keras_bigdata.storage.tally import tally
+from keras_bigdata.storage.stats import InputStats, counting_reads
 
 
 class NumpyArrayIterator(Iterator):
@@ -114,14 +113,9 @@ def _check_classes(y: Any, cut: int) -> None:
         )
 
 
-def _load(x: Any, rows: Any, cache: BlockCache, meter: Meter) -> Any:
+def _load(x: Any, rows: Any, cache: BlockCache, stats: InputStats) -> Any:
     if isinstance(x, np.ndarray):
         # Views spare large images a copy; small ones are faster handled as one array.
         return [x[row] for row in rows] if x[:1].size >= 1 << 16 else x[np.asarray(rows, np.intp)]
-    totals, began = tally(), time.perf_counter()
-    bytes_read, read_s = totals.bytes_read, totals.read_s
-    images = stored.take(x, rows, cache)
-    meter.bytes_read += totals.bytes_read - bytes_read
-    meter.read_s += totals.read_s - read_s
-    meter.decode_s += time.perf_counter() - began - (totals.read_s - read_s)
-    return images
+    with counting_reads(stats, nullcontext()):
+        return stored.take(x, rows, cache)

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_bigdata.image import cautions, dice, parameters, pipeline, warp
+from keras_bigdata.base.arguments import overridden
+from keras_bigdata.base.nests import leaves, map_nest
+from keras_bigdata.image import cautions, parameters, pipeline, randomness, warp
 from keras_bigdata.image.geometry import Placement
-from keras_bigdata.image.renderer import replaced
 
 
 def augment(generator: Any, batch: tuple[Any, ...], rng: Any, *, masks: bool) -> tuple[Any, ...]:
@@ -15,43 +16,37 @@ def augment(generator: Any, batch: tuple[Any, ...], rng: Any, *, masks: bool) ->
         raise ValueError("with_mask needs batches of (images, masks): give the masks as y.")
     cautions.scaling_in_augment(generator)
     x, *rest = batch
+    x = map_nest(np.asarray, x)
     least = 4 if isinstance(x, tuple | dict) else 3
-    lead = next((part for part in _parts(x) if part.ndim >= least), None)
+    lead = next((part for part in leaves(x) if part.ndim >= least), None)
     if lead is None:
         raise ValueError(
             f"To augment, x must hold images (samples, rows, columns, channels) or clips (samples, frames, "
-            f"rows, columns, channels), but its shape is {' and '.join(str(p.shape) for p in _parts(x))}."
+            f"rows, columns, channels), but its shape is {' and '.join(str(p.shape) for p in leaves(x))}."
         )
     lead = _with_channels(generator, lead) if lead.ndim == 3 else lead
     size = parameters.image_size(generator, lead.shape[-3:])
-    source = dice.current() if rng is None else np.random.RandomState(rng.integers(1 << 32, size=4))
-    with dice.using(source):
+    source = randomness.current() if rng is None else np.random.RandomState(rng.integers(1 << 32, size=4))
+    with randomness.using(source):
         drawn = [generator.get_random_transform(lead.shape[-3:]) for _ in lead]
         x = _each(x, least, lambda part: _images(generator, part, drawn, size))
     if masks:
-        if not any(part.ndim >= 3 for part in _parts(rest[0])):
+        rest[0] = map_nest(np.asarray, rest[0])
+        if not any(part.ndim >= 3 for part in leaves(rest[0])):
             raise ValueError("with_mask needs masks as y, with the rows and columns of the images.")
         rest[0] = _each(rest[0], 3, lambda part: _masks(generator, part, drawn, lead.shape))
     return x, *rest
 
 
-def _parts(value: Any) -> list[np.ndarray]:
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else [value]
-    return [np.asarray(part) for part in parts]
-
-
 def _each(value: Any, least_axes: int, change: Callable[[np.ndarray], np.ndarray]) -> Any:
-    parts = [change(part) if part.ndim >= least_axes else part for part in _parts(value)]
-    if isinstance(value, dict):
-        return dict(zip(value, parts, strict=True))
-    return tuple(parts) if isinstance(value, tuple) else parts[0]
+    return map_nest(lambda part: change(part) if part.ndim >= least_axes else part, value)
 
 
 def _with_channels(generator: Any, array: np.ndarray) -> np.ndarray:
     return np.expand_dims(array, generator.channel_axis - 4)
 
 
-def _columns(drawn: list[dict[str, Any]], frames: int) -> parameters.Columns:
+def _columns(drawn: list[dict[str, Any]], frames: int) -> parameters.ParameterTable:
     table = {name: [row.get(name, neutral) for row in drawn] for name, neutral in parameters.NEUTRAL.items()}
     return {name: None if None in values else np.repeat(values, frames) for name, values in table.items()}
 
@@ -71,7 +66,7 @@ def _images(generator: Any, x: np.ndarray, drawn: list[dict[str, Any]], size: tu
     if generator.brightness_range is not None:
         cautions.blackout(generator, frames)
     if out.dtype == np.float32 and not any(
-        replaced(generator, n) for n in ("apply_transform", "get_random_transform")
+        overridden(generator, n) for n in ("apply_transform", "get_random_transform")
     ):
         for group in pipeline.transform_many(generator, frames, out, _columns(drawn, length)):
             pipeline.standardize_each(generator.standardize, group)

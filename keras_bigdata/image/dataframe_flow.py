@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_bigdata.image.file_flow import FileFlow, announce
 from keras_bigdata.image.listing import validate_filename
-from keras_bigdata.image.subsets import subset_rows
+from keras_bigdata.image.stored import subset_rows
 
 # What a label may be, in each class_mode that has classes.
 _LABEL_TYPES: dict[Any, tuple[type, ...]] = {

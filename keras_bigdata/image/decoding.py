@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_bigdata.image import pictures
-from keras_bigdata.loading.cursor import Meter
-from keras_bigdata.storage.cache import BlockCache
 from keras_bigdata.base.errors import DataError
+from keras_bigdata.image import pictures
+from keras_bigdata.storage.cache import BlockCache
 from keras_bigdata.storage.retries import ReadFault, retrying
+from keras_bigdata.storage.stats import InputStats
 
 
 class Decoding(NamedTuple):
@@ -22,22 +22,22 @@ class Decoding(NamedTuple):
     interpolation: str
     crop: bool
 
-    def pixels(self, path: str, meter: Meter) -> np.ndarray:
+    def pixels(self, path: str, stats: InputStats) -> np.ndarray:
         """The picture as (rows, columns, channels), in its own 8, 16 or 32 bits."""
         began = time.perf_counter()
         content = _read(path)
         read = time.perf_counter()
         pixels = np.atleast_3d(np.asarray(pictures.decode(io.BytesIO(content), path, *self)))
-        meter.bytes_read += len(content)
-        meter.read_s += read - began
-        meter.decode_s += time.perf_counter() - read
+        stats.bytes_read += len(content)
+        stats.read_s += read - began
+        stats.decode_s += time.perf_counter() - read
         return pixels
 
     def load(
-        self, paths: Sequence[Any], channels_first: bool, rows: Any, cache: BlockCache, meter: Meter
+        self, paths: Sequence[Any], channels_first: bool, rows: Any, cache: BlockCache, stats: InputStats
     ) -> list[np.ndarray]:
         def cached(path: str) -> np.ndarray:
-            return cache.get((path, self), lambda: self.pixels(path, meter))
+            return cache.get((path, self), lambda: self.pixels(path, stats))
 
         images = [cached(os.fspath(paths[row])) for row in rows]
         return [image.transpose(2, 0, 1) for image in images] if channels_first else images
@@ -48,7 +48,7 @@ class Decoding(NamedTuple):
 
         def fails(path: str) -> bool:
             try:
-                self.pixels(path, Meter())
+                self.pixels(path, InputStats())
             except ReadFault:
                 raise
             except (OSError, DataError, library.DecompressionBombError):

@@ -10,7 +10,7 @@ import numpy as np
 from keras_bigdata.image import defaults
 from keras_bigdata.image.file_flow import FileFlow, announce
 from keras_bigdata.image.listing import class_files
-from keras_bigdata.image.subsets import subset_rows
+from keras_bigdata.image.stored import subset_rows
 
 
 class DirectoryIterator(FileFlow):

@@ -11,9 +11,9 @@ import numpy as np
 
 from keras_bigdata.image import defaults, pictures
 from keras_bigdata.image.decoding import Decoding
-from keras_bigdata.image.prefetcher import Recipe
 from keras_bigdata.image.iterator import Iterator
-from keras_bigdata.image.subsets import subset_rows
+from keras_bigdata.image.prefetcher import Recipe
+from keras_bigdata.image.stored import subset_rows
 
 _CHANNELS = {"grayscale": 1, "rgb": 3, "rgba": 4}
 _NAMED_IN_WARNING = 20

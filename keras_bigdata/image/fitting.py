@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_bigdata.image import cautions, dice, parameters, pipeline, stored
-from keras_bigdata.image.rng import Dice
-from keras_bigdata.image.renderer import replaced
-from keras_bigdata.loading.moments import Moments
+from keras_bigdata.base.arguments import overridden
+from keras_bigdata.data.statistics import Moments
+from keras_bigdata.image import cautions, parameters, pipeline, randomness, stored
+from keras_bigdata.image.randomness import Rng
 
 _SLAB_VALUES = 1 << 21
 
@@ -26,7 +26,7 @@ def fit(generator: Any, x: Any, augment: bool, rounds: int, seed: int | None) ->
         raise ValueError("fit needs at least one image and one round.")
     moments = Moments(axis=(0, generator.row_axis, generator.col_axis))
     scatter = _Scatter(math.prod(x.shape[1:]))
-    source = dice.current() if seed is None else np.random.RandomState(seed)
+    source = randomness.current() if seed is None else np.random.RandomState(seed)
     for slab in _slabs(generator, x, rounds if augment else 1):
         if augment:
             slab = _augmented(generator, slab, source)
@@ -51,27 +51,26 @@ def fit(generator: Any, x: Any, augment: bool, rounds: int, seed: int | None) ->
 
 
 def _slabs(generator: Any, x: Any, rounds: int) -> Iterator[np.ndarray]:
-    step = max(1, _SLAB_VALUES // max(1, math.prod(x.shape[1:])))
     for _ in range(rounds):
-        for start in range(0, len(x), step):
-            slab = np.array(x[start : start + step], generator.dtype, order="C")
+        for images in stored.slabs(x, range(len(x)), _SLAB_VALUES):
+            slab = images.astype(generator.dtype, copy=False)
             if generator.rescale:
                 slab *= generator.rescale
             yield slab
 
 
-def _augmented(generator: Any, slab: np.ndarray, source: Dice) -> np.ndarray:
+def _augmented(generator: Any, slab: np.ndarray, source: Rng) -> np.ndarray:
     out = np.empty_like(slab)
     methods = ("random_transform", "get_random_transform", "apply_transform")
-    if slab.dtype != np.float32 or any(replaced(generator, name) for name in methods):
-        with dice.lent(source):
+    if slab.dtype != np.float32 or any(overridden(generator, name) for name in methods):
+        with randomness.lent(source):
             for at, image in enumerate(slab):
                 out[at] = generator.random_transform(image)
         return out
     cautions.geometry(generator, slab.shape[1:])
     if generator.brightness_range is not None:
         cautions.blackout(generator, slab)
-    drawn = parameters.Lottery(generator, slab.shape[1:]).draw(source, len(slab))
+    drawn = parameters.TransformSampler(generator, slab.shape[1:]).draw(source, len(slab))
     for _ in pipeline.transform_many(generator, slab, out, drawn):
         pass
     return out

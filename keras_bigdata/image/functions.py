@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_bigdata.image import colour, defaults, dice
+from keras_bigdata.image import colour, defaults, randomness
 from keras_bigdata.image.geometry import Placement
 from keras_bigdata.image.parameters import NEUTRAL, columns
 from keras_bigdata.image.warp import warp_one
@@ -92,7 +92,7 @@ def _pair(name: str, value: Sequence[float]) -> Sequence[float]:
 
 
 def _either_way(extent: float) -> float:
-    return dice.current().uniform(-extent, extent)
+    return randomness.current().uniform(-extent, extent)
 
 
 def random_rotation(
@@ -167,7 +167,7 @@ def random_zoom(
     """
     how = row_axis, col_axis, channel_axis, fill_mode, cval, interpolation_order
     low, high = _pair("zoom_range", zoom_range)
-    across, down = (1, 1) if low == high == 1 else dice.current().uniform(low, high, 2)
+    across, down = (1, 1) if low == high == 1 else randomness.current().uniform(low, high, 2)
     return apply_affine_transform(x, 0, 0, 0, 0, across, down, *how)
 
 
@@ -184,5 +184,5 @@ def random_brightness(x: Any, brightness_range: Sequence[float], scale: bool = T
 
     >>> relit = random_brightness(image, (0.7, 1.3), scale=False)
     """
-    factor = dice.current().uniform(*_pair("brightness_range", brightness_range))
+    factor = randomness.current().uniform(*_pair("brightness_range", brightness_range))
     return apply_brightness_shift(x, factor, scale)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_bigdata.image import cautions, clips, defaults, dice, fitting, parameters, pipeline
+from keras_bigdata.image import cautions, clips, defaults, fitting, parameters, pipeline, randomness
 from keras_bigdata.image.flow_methods import FlowMethods
 
 # Turning the first option on sets the second to the third.
@@ -107,7 +107,7 @@ class ImageDataGenerator(FlowMethods):
         """
         cautions.geometry(self, img_shape)
         return parameters.draw(
-            self, img_shape, dice.current() if seed is None else np.random.RandomState(seed)
+            self, img_shape, randomness.current() if seed is None else np.random.RandomState(seed)
         )
 
     def apply_transform(self, x: Any, transform_parameters: dict[str, Any]) -> np.ndarray:

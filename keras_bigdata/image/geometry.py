@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_bigdata.image.parameters import Columns
+from keras_bigdata.image.parameters import ParameterTable
 
 _IDENTITY = np.eye(3)
 
@@ -36,7 +36,7 @@ def _flips(height: int, width: int) -> np.ndarray:
 class Placement:
     """The affine maps and flips of some images of one size."""
 
-    def __init__(self, parameters: Columns, height: int, width: int, *, correct: bool = False) -> None:
+    def __init__(self, parameters: ParameterTable, height: int, width: int, *, correct: bool = False) -> None:
         self.height, self.width = height, width
         theta, tx, ty, shear, zx, zy = (parameters[k] for k in ("theta", "tx", "ty", "shear", "zx", "zy"))
         self.moved = (theta != 0) | (tx != 0) | (ty != 0) | (shear != 0) | (zx != 1) | (zy != 1)

@@ -14,19 +14,16 @@ from typing import Any, Self
 import keras
 import numpy as np
 
-from keras_bigdata.image import dice
-from keras_bigdata.image.flow_pipeline import FlowCourse, MeasuringCourse, Position, TrainingCourse
-from keras_bigdata.image.rng import Dice
-from keras_bigdata.image.prefetcher import Feeder, Job, Recipe
+from keras_bigdata.base import forks
+from keras_bigdata.base.arguments import overridden, parse_bytes
+from keras_bigdata.image import randomness
+from keras_bigdata.image.flow_pipeline import BATCH_METHOD, FlowPipeline, FlowState, TrainingPipeline
 from keras_bigdata.image.pictures import array_to_img
-from keras_bigdata.image.renderer import replaced
-from keras_bigdata.image.turns import Turns
-from keras_bigdata.loading.cursor import followed
-from keras_bigdata.storage import forks
-from keras_bigdata.base.arguments import parse_bytes
-from keras_bigdata.training.keras_link import FitLink, running_call
-
-_BATCHES = "_get_batches_of_transformed_samples"
+from keras_bigdata.image.prefetcher import ImagePrefetcher, Job, Recipe
+from keras_bigdata.image.randomness import BatchNumbering, Rng
+from keras_bigdata.loading.cursor import Cursor
+from keras_bigdata.loading.iteration import followed
+from keras_bigdata.training.keras_link import FitLink
 
 
 class Iterator(FitLink, keras.utils.Sequence):
@@ -67,7 +64,7 @@ class Iterator(FitLink, keras.utils.Sequence):
         self.n, self.batch_size, self.shuffle, self.seed, self.memory = n, batch_size, shuffle, seed, memory
         self.batch_index = self.total_batches_seen = 0
         self._index_array: Any = None
-        self._position = Position()
+        self._position = FlowState()
         # Follows set_random_seed without taking a draw, which would shift those of an unseeded flow.
         self._birth_seed = zlib.crc32(pickle.dumps(np.random.get_state(legacy=False))) >> 1
         self._start()
@@ -75,8 +72,8 @@ class Iterator(FitLink, keras.utils.Sequence):
 
     def _start(self) -> None:
         self.lock = threading.RLock()
-        self._local, self._turns = threading.local(), Turns()
-        self._feeder = Feeder(evicting=self._rereads_blocks)
+        self._local, self._numbering = threading.local(), BatchNumbering()
+        self._prefetcher = ImagePrefetcher(evicting=self._rereads_blocks)
         self.index_generator = self._flow_index()
 
     def _after_fork(self) -> None:
@@ -92,8 +89,8 @@ class Iterator(FitLink, keras.utils.Sequence):
         self.__dict__.update(state)
         self._start()
         if state["_local"] is not None:
-            self._local.dice = np.random.RandomState()
-            self._local.dice.set_state(state["_local"].get_state())
+            self._local.rng = np.random.RandomState()
+            self._local.rng.set_state(state["_local"].get_state())
         forks.after_fork(self)
 
     def close(self) -> None:
@@ -102,7 +99,7 @@ class Iterator(FitLink, keras.utils.Sequence):
         >>> with generator.flow_from_directory("photos/", workers=4) as train:
         ...     model.fit(train)
         """
-        self._feeder.close()
+        self._prefetcher.close()
 
     def __enter__(self) -> Self:
         return self
@@ -116,29 +113,19 @@ class Iterator(FitLink, keras.utils.Sequence):
     @property
     def index_array(self) -> Any:
         """The rows of the current pass, in order. None until a batch has been made."""
-        course = self._followed()
-        return self._index_array if course is None else course.order()
+        cursor = followed(self)
+        return self._index_array if cursor is None else _pipeline(cursor).order(cursor.epoch, cursor.step)
 
     @index_array.setter
     def index_array(self, rows: Any) -> None:
         self._index_array = rows
-        if rows is not None and (course := self._followed()) is not None:
-            course.pin(rows)
+        if rows is not None and (cursor := followed(self)) is not None:
+            _pipeline(cursor).pin(cursor.epoch, cursor.step, rows)
 
-    def _followed(self) -> FlowCourse | None:
-        course = followed(self)
-        return course if isinstance(course, FlowCourse) else None
-
-    def _course(self, *, measuring: bool = False, steps: int | None = None) -> FlowCourse:
-        if not measuring:
-            return TrainingCourse(self, steps)
-        seed = self.seed
-        if seed is None:
-            seed = int(np.random.randint(1 << 31))
-            if running_call() is not None:
-                # A resumed run reaches its first validation with np.random in another state.
-                seed = self._birth_seed
-        return MeasuringCourse(self, seed, steps)
+    @property
+    def _kbd_cursor(self) -> Cursor:
+        # Made on use: a pipeline that was kept here would hold the flow in a cycle, and its workers alive.
+        return Cursor(TrainingPipeline(self, self._position), None, self._position.progress)
 
     @property
     def _parallel(self) -> bool:
@@ -152,19 +139,19 @@ class Iterator(FitLink, keras.utils.Sequence):
             self._position.hidden_seed = int(np.random.randint(1 << 31))
         return self._position.hidden_seed
 
-    def _dice(self) -> Dice:
+    def _random_source(self) -> Rng:
         """What stands in for np.random on this thread."""
         local = self._local
         if getattr(local, "lent", False) or (self.seed is None and not self._parallel):
             return np.random
         if not hasattr(local, "dice"):
-            local.dice = np.random.RandomState(self._first_seed() + self.total_batches_seen)
-        return local.dice
+            local.rng = np.random.RandomState(self._first_seed() + self.total_batches_seen)
+        return local.rng
 
     @contextmanager
-    def _lent(self, source: Dice) -> Any:
+    def _lent(self, source: Rng) -> Any:
         before = getattr(self._local, "lent", False)
-        with dice.lent(source):
+        with randomness.lent(source):
             self._local.lent = True
             try:
                 yield
@@ -172,15 +159,15 @@ class Iterator(FitLink, keras.utils.Sequence):
                 self._local.lent = before
 
     def _for(self, method: str) -> AbstractContextManager[Any]:
-        """Lend the flow's dice to np.random if `method` is the user's."""
-        return self._lent(self._dice()) if replaced(self, method) else nullcontext()
+        """Lend the flow's random state to np.random if `method` is the user's."""
+        return self._lent(self._random_source()) if overridden(self, method) else nullcontext()
 
     def _reseed(self) -> None:
-        if self.seed is not None or (self._parallel and self._dice() is not np.random):
-            self._dice().seed(self._first_seed() + self.total_batches_seen)
+        if self.seed is not None or (self._parallel and self._random_source() is not np.random):
+            self._random_source().seed(self._first_seed() + self.total_batches_seen)
 
     def _set_index_array(self) -> None:
-        self.index_array = self._dice().permutation(self.n) if self.shuffle else np.arange(self.n)
+        self.index_array = self._random_source().permutation(self.n) if self.shuffle else np.arange(self.n)
 
     def _reorder(self) -> None:
         with self._for("_set_index_array"):
@@ -190,18 +177,18 @@ class Iterator(FitLink, keras.utils.Sequence):
         return self.index_array[index * self.batch_size : (index + 1) * self.batch_size]
 
     def __len__(self) -> int:
-        course = self._followed()
-        return -(-self.n // self.batch_size) if course is None else len(course)
+        cursor = followed(self)
+        return -(-self.n // self.batch_size) if cursor is None else len(cursor)
 
     def __getitem__(self, idx: int) -> Any:
-        if (course := self._followed()) is not None:
-            return course.serve(idx, ahead=True)
+        if (cursor := followed(self)) is not None:
+            return cursor.fetch(idx, ahead=True)
         if not -len(self) <= idx < len(self):
             raise ValueError(f"There is no batch {idx}: this flow has {len(self)}.")
         idx %= len(self)
         with self.lock:
-            if self.seed is not None and self._turns.is_pooled():
-                number, fresh = self._pooled_turn(idx, self.seed)
+            if self.seed is not None and self._numbering.is_pooled():
+                number, fresh = self._pooled_number(idx, self.seed)
             else:
                 self._reseed()
                 number, fresh = self.total_batches_seen, self.index_array is None
@@ -212,24 +199,24 @@ class Iterator(FitLink, keras.utils.Sequence):
             rows = self._slice(idx)
         return self._serve(rows, number, fresh, range(idx + 1, len(self)) if in_turn else ())
 
-    def _pooled_turn(self, index: int, seed: int) -> tuple[int, bool]:
-        source, turns = self._dice(), self._turns
+    def _pooled_number(self, index: int, seed: int) -> tuple[int, bool]:
+        source, numbering = self._random_source(), self._numbering
         if self.index_array is None:
             source.seed(seed + self.total_batches_seen)
             self._reorder()
-            turns.opening = source.get_state()
+            numbering.opening = source.get_state()
         self.total_batches_seen += 1
-        number = turns.take(index, len(self))
-        if number == 0 and turns.opening is not None:
-            source.set_state(turns.opening)
+        number = numbering.take(index, len(self))
+        if number == 0 and numbering.opening is not None:
+            source.set_state(numbering.opening)
             return number, True
         source.seed(seed + number)
         return number, False
 
     def on_epoch_end(self) -> None:
         """Draw a new order."""
-        if (course := self._followed()) is not None:
-            course.next_epoch()
+        if (cursor := followed(self)) is not None:
+            cursor.next_epoch()
         else:
             self._reorder()
 
@@ -269,23 +256,23 @@ class Iterator(FitLink, keras.utils.Sequence):
 
     def _serve(self, rows: np.ndarray, number: int, fresh: bool, later: Iterable[int]) -> Any:
         """Batch `number`; work starts on those `later` in the pass. `fresh`: the order was just drawn."""
-        source = self._dice()
-        if not self._parallel or source is np.random or replaced(self, _BATCHES):
-            with self._for(_BATCHES):
+        source = self._random_source()
+        if not self._parallel or source is np.random or overridden(self, BATCH_METHOD):
+            with self._for(BATCH_METHOD):
                 return self._get_batches_of_transformed_samples(rows)
         seed = self._first_seed() + number
         job = Job(rows, seed, source.get_state() if fresh else None)
         upcoming = (Job(self._slice(index), seed + step) for step, index in enumerate(later, 1))
-        x, state = self._feeder.ahead("direct", self._recipe(), job, upcoming, self._position.meter)
+        x, state = self._prefetcher.ahead("direct", self._recipe(), job, upcoming, self._position.stats)
         source.set_state(state)
         return self._finish(x, rows, source)
 
     def _get_batches_of_transformed_samples(self, index_array: Any) -> Any:
-        source = self._dice()
-        x = self._feeder.here(self._recipe(), index_array, source)
+        source = self._random_source()
+        x = self._prefetcher.here(self._recipe(), index_array, source)
         return self._finish(x, index_array, source)
 
-    def _finish(self, x: np.ndarray, rows: Any, source: Dice) -> Any:
+    def _finish(self, x: np.ndarray, rows: Any, source: Rng) -> Any:
         """The batch for the images `x`. Only batches that are handed out get here, and so are saved."""
         if self.save_to_dir:
             for image, row in zip(x, rows, strict=True):
@@ -294,7 +281,7 @@ class Iterator(FitLink, keras.utils.Sequence):
         return self._with_labels(x, rows)
 
     def _recipe(self) -> Recipe:
-        raise NotImplementedError(f"{type(self).__name__} must define {_BATCHES}(index_array).")
+        raise NotImplementedError(f"{type(self).__name__} must define {BATCH_METHOD}(index_array).")
 
     def _with_labels(self, x: np.ndarray, rows: Any) -> Any:
         return x
@@ -302,3 +289,8 @@ class Iterator(FitLink, keras.utils.Sequence):
     def _contents(self) -> list[Any]:
         """What tells this flow's data from other data, wherever its files lie."""
         return []
+
+
+def _pipeline(cursor: Cursor) -> FlowPipeline:
+    assert isinstance(cursor.pipeline, FlowPipeline)
+    return cursor.pipeline

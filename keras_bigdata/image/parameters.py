@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_bigdata.image.rng import Dice
+from keras_bigdata.image.randomness import Rng
 
 NEUTRAL: dict[str, Any] = {
     "theta": 0,
@@ -24,7 +24,7 @@ NEUTRAL: dict[str, Any] = {
     "brightness": None,
 }
 
-Columns = dict[str, Any]  # the same keys, each with an array of one value an image, or None
+ParameterTable = dict[str, Any]  # the same keys, each with an array of one value an image, or None
 
 
 class _Uniform(NamedTuple):
@@ -93,18 +93,18 @@ def _laws(generator: Any, shape: Sequence[int]) -> list[tuple[str, Any]]:
     return [(name, law) for name, law in zip(NEUTRAL, laws, strict=True) if law is not None]
 
 
-def _sample(law: Any, dice: Dice) -> Any:
+def _sample(law: Any, rng: Rng) -> Any:
     if isinstance(law, _Pick):
-        return law.options[dice.randint(len(law.options))] * (2 * dice.randint(2) - 1) * law.scale
-    return law.value(dice.random_sample())
+        return law.options[rng.randint(len(law.options))] * (2 * rng.randint(2) - 1) * law.scale
+    return law.value(rng.random_sample())
 
 
-def draw(generator: Any, shape: Sequence[int], dice: Dice) -> dict[str, Any]:
+def draw(generator: Any, shape: Sequence[int], rng: Rng) -> dict[str, Any]:
     """The parameters for one image."""
-    return NEUTRAL | {name: _sample(law, dice) for name, law in _laws(generator, shape)}
+    return NEUTRAL | {name: _sample(law, rng) for name, law in _laws(generator, shape)}
 
 
-class Lottery:
+class TransformSampler:
     """Draws for many images at once what that many calls of `draw` would give."""
 
     def __init__(self, generator: Any, shape: Sequence[int]) -> None:
@@ -117,17 +117,17 @@ class Lottery:
         self._uniform = _Uniform(*np.array(spans).T[:, :, None])
         self._coins = [(name, law) for name, law in laws if isinstance(law, _Coin)]
 
-    def draw(self, dice: Dice, count: int) -> Columns:
+    def draw(self, rng: Rng, count: int) -> ParameterTable:
         shape = count, len(self._laws)
         if self._picks:
-            table = np.array([_sample(law, dice) for _ in range(count) for law in self._laws], float)
+            table = np.array([_sample(law, rng) for _ in range(count) for law in self._laws], float)
             drawn = dict(zip(self._names, table.reshape(shape).T, strict=True))
         else:
-            drawn = dict(zip(self._names, self._uniform.value(dice.random_sample(shape).T), strict=True))
+            drawn = dict(zip(self._names, self._uniform.value(rng.random_sample(shape).T), strict=True))
             drawn |= {name: coin.value(drawn[name]) for name, coin in self._coins}
         return drawn | columns(self._fixed, count)
 
 
-def columns(parameters: dict[str, Any], count: int = 1) -> Columns:
+def columns(parameters: dict[str, Any], count: int = 1) -> ParameterTable:
     """The same parameters for `count` images."""
     return {name: None if value is None else np.full(count, value) for name, value in parameters.items()}

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from keras_bigdata.base.errors import require
 from keras_bigdata.image import colour, defaults
-from keras_bigdata.storage.optional import require
 
 # The first of each is the mode to convert to; the others are left as they are.
 MODES = {"rgb": ("RGB",), "rgba": ("RGBA",), "grayscale": ("L", "I;16", "I")}

@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_bigdata.image import colour, warp
 from keras_bigdata.image.geometry import Placement
-from keras_bigdata.image.parameters import NEUTRAL, Columns, columns
+from keras_bigdata.image.parameters import NEUTRAL, ParameterTable, columns
 
 # Images pass through all steps in groups of about this size, and so stay in the CPU's cache.
 _GROUP_PIXELS = 1 << 15
@@ -33,7 +33,9 @@ def transform_one(generator: Any, x: np.ndarray, parameters: dict[str, Any]) -> 
     return np.moveaxis(image, -1, 0) if generator.data_format == "channels_first" else image
 
 
-def transform_many(generator: Any, images: Any, out: np.ndarray, parameters: Columns) -> Iterator[np.ndarray]:
+def transform_many(
+    generator: Any, images: Any, out: np.ndarray, parameters: ParameterTable
+) -> Iterator[np.ndarray]:
     """Fill float32 `out` from an array or a list of images, and yield each group of it once it is filled."""
     targets = _last(generator, out)
     count, height, width, channels = targets.shape
@@ -73,7 +75,7 @@ def _as_floats(generator: Any, images: Any, spare: np.ndarray) -> np.ndarray:
     return spare
 
 
-def _recolour(images: np.ndarray, parameters: Columns, first: int) -> None:
+def _recolour(images: np.ndarray, parameters: ParameterTable, first: int) -> None:
     if (shifts := parameters["channel_shift_intensity"]) is not None:
         colour.shift_each(images, shifts[first : first + len(images)])
     if (factors := parameters["brightness"]) is not None:

@@ -9,17 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_bigdata.image import dice
-from keras_bigdata.image.rng import Dice, State
+from keras_bigdata.base.arguments import parse_bytes
+from keras_bigdata.base.forks import Lock, after_fork
+from keras_bigdata.image import randomness
+from keras_bigdata.image.randomness import Rng, State
 from keras_bigdata.image.renderer import Renderer
-from keras_bigdata.workers.pool import Ahead, again_if_killed
-from keras_bigdata.loading.cursor import Meter
-from keras_bigdata.workers.processes import Processes
-from keras_bigdata.workers.threads import Threads, close_with, cores
 from keras_bigdata.storage.buffers import BufferPool
 from keras_bigdata.storage.cache import BlockCache
-from keras_bigdata.base.forks import Lock, after_fork
-from keras_bigdata.base.arguments import parse_bytes
+from keras_bigdata.storage.stats import InputStats
+from keras_bigdata.workers.pool import Lookahead, WorkerPool, again_if_killed
+from keras_bigdata.workers.threads import close_with, cores
 
 _AUTOMATIC_THREADS = 4
 
@@ -42,7 +41,7 @@ class Recipe(NamedTuple):
     """How a flow's batches are made just now. It omits the flow, so that no worker keeps that alive."""
 
     generator: Any
-    load: Callable[[Any, BlockCache, Meter], Any]
+    load: Callable[[Any, BlockCache, InputStats], Any]
     settings: Settings
 
     @classmethod
@@ -65,7 +64,7 @@ class Job:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Job) and self._key == other._key
 
-    def dice(self, source: Dice) -> Dice:
+    def seeded(self, source: Rng) -> Rng:
         if self._state is None:
             source.seed(self._seed)
         else:
@@ -74,14 +73,14 @@ class Job:
 
 
 class _Made(NamedTuple):
-    """Finished images and the dice after them; with no `state`, stored images yet to be rendered."""
+    """Finished images and the random state after them; with no `state`, stored images yet to be rendered."""
 
     images: Any
     state: State | None
-    cost: Meter
+    cost: InputStats
 
 
-class _Keeper(BlockCache):
+class _NoEvictionCache(BlockCache):
     """Stops taking when full. A pass wants everything once, so evicting would lose what comes next."""
 
     def put(self, key: Hashable, block: np.ndarray) -> None:
@@ -89,7 +88,7 @@ class _Keeper(BlockCache):
             super().put(key, block)
 
 
-class _Shop:
+class _Workers:
     """All that makes batches under one generator setting and one `Settings`."""
 
     def __init__(self, recipe: Recipe, cache: BlockCache) -> None:
@@ -99,11 +98,10 @@ class _Shop:
         count = settings.workers
         if count is None:
             count = 1 if self.renderer.has_user_code else min(cores(), _AUTOMATIC_THREADS)
-        self.threads = Threads(count)
-        self.processes: Processes | None = None
-        if settings.use_multiprocessing and count and recipe.generator is not None:
-            self.processes = Processes(self.renderer, count)
-        self.queues: dict[str, Ahead[Job, _Made]] = {}
+        remote = settings.use_multiprocessing and recipe.generator is not None
+        self.pool = WorkerPool(count, self.renderer if remote else None)
+        self.processes = self.pool.processes()
+        self.queues: dict[str, Lookahead[Job, _Made]] = {}
 
         memory = parse_bytes(settings.memory)
         size = max(1, settings.batch_size * math.prod(settings.shape) * np.dtype(settings.dtype).itemsize)
@@ -115,11 +113,9 @@ class _Shop:
 
     def close(self, *, wait: bool = True) -> None:
         self.queues.clear()
-        if self.processes is not None:
-            self.processes.close()
-        self.threads.close(wait=wait)
+        self.pool.close(wait=wait)
 
-    def load(self, recipe: Recipe, rows: Any, cost: Meter) -> Any:
+    def load(self, recipe: Recipe, rows: Any, cost: InputStats) -> Any:
         images = recipe.load(rows, self.cache, cost)
         self.renderer.review(images)
         return images
@@ -127,7 +123,7 @@ class _Shop:
     def empty(self, count: int) -> np.ndarray:
         return self.buffers.empty((count, *self.settings.shape), self.settings.dtype)
 
-    def render(self, images: Any, source: Dice, cost: Meter) -> np.ndarray:
+    def render(self, images: Any, source: Rng, cost: InputStats) -> np.ndarray:
         began, out = time.perf_counter(), self.empty(len(images))
         self.renderer.render(images, out, source)
         cost.transform_s += time.perf_counter() - began
@@ -135,9 +131,9 @@ class _Shop:
 
     def make(self, recipe: Recipe, job: Job) -> _Made:
         """What a background thread does."""
-        cost = Meter()
+        cost = InputStats()
         images = self.load(recipe, job.rows, cost)
-        began, source = time.perf_counter(), job.dice(dice.scratch())
+        began, source = time.perf_counter(), job.seeded(randomness.scratch())
         if self.processes is not None and len(images):
             out, state = again_if_killed(functools.partial(self._remotely, images, source.get_state()))
         elif self.renderer.draws is False and self.renderer.attempt(
@@ -157,73 +153,70 @@ class _Shop:
         return self.processes.call(shared, self.processes.empty(shape, self.settings.dtype), start)
 
 
-def _add(meter: Meter, cost: Meter) -> None:
-    for name, amount in vars(cost).items():
-        setattr(meter, name, getattr(meter, name) + amount)
-
-
-class Feeder:
+class ImagePrefetcher:
     """Makes a flow's images, on the caller's thread or ahead of it."""
 
     def __init__(self, *, evicting: bool = False) -> None:
-        self._cache = BlockCache(0) if evicting else _Keeper(0)
+        self._cache = BlockCache(0) if evicting else _NoEvictionCache(0)
         self._lock = Lock()
         self._after_fork()
         after_fork(self)
 
     def _after_fork(self) -> None:
-        self._shop: _Shop | None = None
+        self._workers: _Workers | None = None
 
-    def _open(self, recipe: Recipe) -> _Shop:
+    def _open(self, recipe: Recipe) -> _Workers:
         with self._lock:
-            shop = self._shop
+            workers = self._workers
             if (
-                shop is None
-                or shop.settings != recipe.settings
-                or not shop.renderer.is_current(recipe.generator)
+                workers is None
+                or workers.settings != recipe.settings
+                or not workers.renderer.is_current(recipe.generator)
             ):
-                if shop is not None:
-                    self._shut(shop)
-                    if shop.settings.source != recipe.settings.source:
+                if workers is not None:
+                    self._shut(workers)
+                    if workers.settings.source != recipe.settings.source:
                         self._cache.clear()
-                self._shop = shop = _Shop(recipe, self._cache)
-                self._finalizer = close_with(self, shop)
-            return shop
+                self._workers = workers = _Workers(recipe, self._cache)
+                self._finalizer = close_with(self, workers)
+            return workers
 
-    def _shut(self, shop: _Shop) -> None:
+    def _shut(self, workers: _Workers) -> None:
         self._finalizer.detach()
-        shop.close()
-        self._shop = None
+        workers.close()
+        self._workers = None
 
-    def here(self, recipe: Recipe, rows: Any, source: Dice) -> np.ndarray:
-        shop, cost = self._open(recipe), Meter()
-        return shop.render(shop.load(recipe, rows, cost), source, cost)
+    def here(self, recipe: Recipe, rows: Any, source: Rng) -> np.ndarray:
+        workers, cost = self._open(recipe), InputStats()
+        return workers.render(workers.load(recipe, rows, cost), source, cost)
 
     def ahead(
-        self, reader: str, recipe: Recipe, job: Job, upcoming: Iterable[Job], meter: Meter
+        self, reader: str, recipe: Recipe, job: Job, upcoming: Iterable[Job], stats: InputStats
     ) -> tuple[np.ndarray, State]:
-        """The images of `job` and the state of the dice after them. Work starts on the `upcoming` jobs."""
+        """The images of `job` and the state of the random state after them. Work starts on the `upcoming` jobs."""
         began = time.perf_counter()
         with self._lock:
-            shop = self._open(recipe)
-            untried = shop.renderer.draws is None and shop.processes is None
-            jobs = [job, *islice(upcoming, 0 if untried else shop.depth)]
-            queue = shop.queues.setdefault(reader, Ahead())
-            images, state, cost = queue.get(jobs, functools.partial(shop.threads.submit, shop.make, recipe))
+            workers = self._open(recipe)
+            untried = workers.renderer.draws is None and workers.processes is None
+            jobs = [job, *islice(upcoming, 0 if untried else workers.depth)]
+            queue = workers.queues.setdefault(reader, Lookahead())
+            images, state, cost = queue.get(
+                jobs, functools.partial(workers.pool.submit, workers.make, recipe)
+            )
         if state is None:
-            source = job.dice(np.random.RandomState())
-            images, state = shop.render(images, source, cost), source.get_state()
+            source = job.seeded(np.random.RandomState())
+            images, state = workers.render(images, source, cost), source.get_state()
         cost.samples, cost.wait_s = len(images), time.perf_counter() - began
-        _add(meter, cost)
+        stats.add(cost)
         return images, state
 
-    def rest(self, reader: str) -> None:
+    def stop_prefetch(self, reader: str) -> None:
         with self._lock:
-            if self._shop is not None and reader in self._shop.queues:
-                self._shop.queues.pop(reader).clear()
+            if self._workers is not None and reader in self._workers.queues:
+                self._workers.queues.pop(reader).clear()
 
     def close(self) -> None:
         with self._lock:
-            if self._shop is not None:
-                self._shut(self._shop)
+            if self._workers is not None:
+                self._shut(self._workers)
             self._cache.clear()

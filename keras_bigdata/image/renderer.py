@@ -2,7 +2,7 @@
 
 The original draws an image's parameters, runs the user's code on it, and goes on to the next image, all from
 `np.random`. If that code draws too, we must do the same, and only one thread can. If it does not, which the
-first batch shows, all parameters can be drawn at once from private dice, on any thread.
+first batch shows, all parameters can be drawn at once from private random state, on any thread.
 """
 
 import operator
@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_bigdata.image import cautions, dice, parameters, pipeline
-from keras_bigdata.image.rng import Dice, State
+from keras_bigdata.base.arguments import overridden
+from keras_bigdata.image import cautions, parameters, pipeline, randomness
+from keras_bigdata.image.randomness import Rng, State
 
 _SETTINGS = (
     *("featurewise_center", "featurewise_std_normalization", "mean", "std"),
@@ -21,14 +22,6 @@ _SETTINGS = (
     *("fill_mode", "cval", "interpolation_order", "rescale", "preprocessing_function", "data_format"),
     *("get_random_transform", "apply_transform", "standardize"),
 )
-
-
-def replaced(owner: Any, name: str) -> bool:
-    """Whether a method of a generator or a flow is the user's own."""
-    method = getattr(owner, name, None)
-    # Not __module__, which functools.wraps copies.
-    home = getattr(method, "__globals__", {}).get("__package__")
-    return home != __package__ or getattr(method, "__self__", None) is not owner
 
 
 def _settings(generator: Any) -> list[Any]:
@@ -45,14 +38,16 @@ class Renderer:
     def __init__(self, generator: Any, shape: tuple[int, ...], work_dtype: Any) -> None:
         self.generator, self._work_dtype = generator, np.dtype(work_dtype)
         self._settings = _settings(generator)
-        own = [not replaced(generator, n) for n in ("get_random_transform", "apply_transform", "standardize")]
+        own = [
+            not overridden(generator, n) for n in ("get_random_transform", "apply_transform", "standardize")
+        ]
         self._batched = own[0] and own[1] and self._work_dtype == np.float32
         self._own_standardize = own[2] and not generator.preprocessing_function
         self.has_user_code = generator is not None and not (all(own) and self._own_standardize)
         # Whether the user's code draws from np.random; None until a batch has shown it.
         self.draws: bool | None = (None if own[0] else True) if self.has_user_code else False
         if own[0]:
-            self._lottery = parameters.Lottery(generator, shape)
+            self._sampler = parameters.TransformSampler(generator, shape)
             cautions.geometry(generator, shape)
 
     def is_current(self, generator: Any) -> bool:
@@ -66,7 +61,7 @@ class Renderer:
             if self.generator.brightness_range is not None:
                 cautions.blackout(self.generator, images)
 
-    def render(self, images: Any, out: np.ndarray, source: Dice) -> None:
+    def render(self, images: Any, out: np.ndarray, source: Rng) -> None:
         """Fill `out`. It may borrow `np.random`, so it is for the caller's thread or a process of its own."""
         if not self.has_user_code or (self.draws is False and source is np.random):
             self.attempt(images, out, source)
@@ -75,15 +70,15 @@ class Renderer:
         if self.draws is False and self.attempt(images, out, source):
             return
         source.set_state(start)
-        with dice.lent(source):
+        with randomness.lent(source):
             self._one_by_one(images, out)
         if not self.draws and len(out):
             unaided = np.random.RandomState()
             unaided.set_state(start)
-            self._lottery.draw(unaided, len(out))
-            self.draws = not dice.same(unaided.get_state(), source.get_state())
+            self._sampler.draw(unaided, len(out))
+            self.draws = not randomness.same(unaided.get_state(), source.get_state())
 
-    def attempt(self, images: Any, out: np.ndarray, source: Dice) -> bool:
+    def attempt(self, images: Any, out: np.ndarray, source: Rng) -> bool:
         """Fill `out` without touching `np.random`. False if the user's code may have drawn from it."""
         generator = self.generator
         if generator is None:
@@ -92,13 +87,13 @@ class Renderer:
             return True
         before = np.random.get_state() if self.has_user_code and source is not np.random else None
         if self._batched:
-            self._all_at_once(images, out, self._lottery.draw(source, len(out)))
+            self._all_at_once(images, out, self._sampler.draw(source, len(out)))
         else:
-            with dice.using(source):
+            with randomness.using(source):
                 self._one_by_one(images, out)
-        return before is None or dice.same(before, np.random.get_state())
+        return before is None or randomness.same(before, np.random.get_state())
 
-    def _all_at_once(self, images: Any, out: np.ndarray, drawn: parameters.Columns) -> None:
+    def _all_at_once(self, images: Any, out: np.ndarray, drawn: parameters.ParameterTable) -> None:
         generator = self.generator
         work = out if out.dtype == np.float32 else np.empty(out.shape, np.float32)
         for group in pipeline.transform_many(generator, images, work, drawn):
@@ -115,7 +110,7 @@ class Renderer:
             if self._batched:
                 # The same arithmetic as a whole batch gets, so that workers change no bit.
                 self._all_at_once(
-                    images[at : at + 1], out[at : at + 1], self._lottery.draw(dice.current(), 1)
+                    images[at : at + 1], out[at : at + 1], self._sampler.draw(randomness.current(), 1)
                 )
             else:
                 image = stored.astype(self._work_dtype)
@@ -124,7 +119,7 @@ class Renderer:
 
     def __call__(self, images: np.ndarray, out: np.ndarray, start: State) -> tuple[np.ndarray, State]:
         """What a worker process runs."""
-        source = dice.scratch()
+        source = randomness.scratch()
         source.set_state(start)
         self.render(images, out, source)
         return out, source.get_state()

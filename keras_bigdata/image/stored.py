@@ -1,15 +1,20 @@
 """Images that are already arrays, left in the dtype and the place where they are."""
 
+import functools
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from keras_bigdata.arrays.disk_array import DiskArray, row_numbers
+from keras_bigdata.arrays.disk_array import DiskArray
+from keras_bigdata.arrays.opening import as_array
+from keras_bigdata.arrays.scan import scan
+from keras_bigdata.base.rows import row_numbers
 from keras_bigdata.storage.cache import BlockCache
 
 
-class Rows:
+class RowRange:
     """A run of the rows of a DiskArray, which stay on disk."""
 
     def __init__(self, whole: DiskArray, rows: range) -> None:
@@ -30,11 +35,9 @@ class Rows:
 
 def lazy(x: Any) -> Any:
     """An ndarray for what is in RAM, and a lazy array for what may be larger than it."""
-    if isinstance(x, DiskArray | Rows):
+    if isinstance(x, DiskArray | RowRange):
         return x
     if isinstance(x, np.memmap | str | os.PathLike) or hasattr(x, "chunks"):
-        from keras_bigdata.arrays.opening import as_array
-
         return as_array(x)
     return np.asarray(x)
 
@@ -42,9 +45,9 @@ def lazy(x: Any) -> Any:
 def part(x: Any, rows: range) -> Any:
     if len(rows) == len(x):
         return x
-    if isinstance(x, Rows):
-        return Rows(x.whole, range(x.start + rows.start, x.start + rows.stop))
-    return x[rows.start : rows.stop] if isinstance(x, np.ndarray) else Rows(x, rows)
+    if isinstance(x, RowRange):
+        return RowRange(x.whole, range(x.start + rows.start, x.start + rows.stop))
+    return x[rows.start : rows.stop] if isinstance(x, np.ndarray) else RowRange(x, rows)
 
 
 def column(y: Any, rows: range) -> Any:
@@ -52,20 +55,21 @@ def column(y: Any, rows: range) -> Any:
     return np.asarray(part(y, rows)) if y.ndim <= 2 else part(y, rows)
 
 
-def take(x: DiskArray | Rows, rows: Any, cache: BlockCache) -> np.ndarray:
+def take(x: DiskArray | RowRange, rows: Any, cache: BlockCache) -> np.ndarray:
     """`x[rows]`, with compressed blocks kept in `cache`."""
-    whole, start = (x.whole, x.start) if isinstance(x, Rows) else (x, 0)
-    out = np.empty((len(rows), *x.shape[1:]), x.dtype)
-    whole._reader.take(row_numbers(rows, len(x)) + start, out, cache)
-    return out
+    whole, start = (x.whole, x.start) if isinstance(x, RowRange) else (x, 0)
+    return whole.layout.take(row_numbers(rows, len(x)) + start, cache)
+
+
+def slabs(x: Any, rows: range, values: int) -> Iterator[np.ndarray]:
+    """A run of the rows of what `lazy` gave, about so many values at a time."""
+    whole, start = (x.whole, x.start) if isinstance(x, RowRange) else (as_array(x), 0)
+    rows = range(start + rows.start, start + rows.stop)
+    return (slab for _, slab in scan(whole.layout, rows, size=values * x.dtype.itemsize))
 
 
 def distinct(y: Any, rows: range) -> np.ndarray:
-    step = max(1, (1 << 22) // max(1, int(np.prod(y.shape[1:]))))
-    found = np.empty(0, y.dtype)
-    for start in rows[::step]:
-        found = np.union1d(found, y[start : min(start + step, rows.stop)])
-    return found
+    return functools.reduce(np.union1d, slabs(y, rows, 1 << 22), np.empty(0, y.dtype))
 
 
 def check_rank(shape: tuple[int, ...]) -> None:
@@ -74,3 +78,12 @@ def check_rank(shape: tuple[int, ...]) -> None:
             f"The images must have rank 4 (samples, and each one's rows, columns and channels), but their "
             f"shape is {shape}. Grey images need a channel axis too: x[..., None]."
         )
+
+
+def subset_rows(count: int, subset: str | None, generator: Any) -> range:
+    if subset is None:
+        return range(count)
+    if subset not in ("training", "validation"):
+        raise ValueError(f"subset={subset!r} is unknown. Use 'training' or 'validation'.")
+    cut = int(count * (generator._validation_split or 0))
+    return range(cut) if subset == "validation" else range(cut, count)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from keras_bigdata.base.errors import require
 from keras_bigdata.image import warp_opencv
 from keras_bigdata.image.geometry import Placement
 from keras_bigdata.image.warp_numpy import NumpyWarp
-from keras_bigdata.storage.optional import require
 
 _OWN_MODES = ("nearest", "constant", "reflect", "wrap")
 _SCIPY_MODES = ("mirror", "grid-constant", "grid-mirror", "grid-wrap")

@@ -11,14 +11,14 @@ def _fold(points: np.ndarray, size: int, mode: str) -> None:
     """Move the points along one axis into 0..size-1, as the fill mode says."""
     last = size - 1.0
     if mode == "reflect":
-        turns = np.rint((points + 0.5) / (2 * size))
-        points -= turns * (2 * size)
+        numbering = np.rint((points + 0.5) / (2 * size))
+        points -= numbering * (2 * size)
         np.maximum(points, -1 - points, out=points)
     elif mode == "wrap" and size > 1:
         # SciPy's period is size - 1, and a point that lands on the seam keeps the side it came from.
-        turns = np.trunc(points / last)
-        turns -= (points < 0) | (points == last)
-        points -= turns * last
+        numbering = np.trunc(points / last)
+        numbering -= (points < 0) | (points == last)
+        points -= numbering * last
     points.clip(0.0, last, out=points)
 
 

@@ -52,8 +52,8 @@ class OpenCVWarp:
             self._terms = placement.terms()
             # A position as a 32-bit fraction of the period, from its middle: a sum of two wraps by itself.
             self._periods = np.array([width - 1.0, height - 1.0])[:, None]
-            turns = self._terms[0] / self._periods - 0.5, self._terms[1] / self._periods
-            self._phases = [np.rint(part * 2.0**32).astype(np.int64).astype(np.int32) for part in turns]
+            numbering = self._terms[0] / self._periods - 0.5, self._terms[1] / self._periods
+            self._phases = [np.rint(part * 2.0**32).astype(np.int64).astype(np.int32) for part in numbering]
             return
         self._maps = placement.flipped_maps()
         self._small = max(height, width) <= _SMALL

@@ -1,1 +1,1 @@
-"""The Loader, its state, and all threads and processes."""
+"""The Loader, and the way of a batch from its cursor to the user's functions."""

@@ -2,184 +2,157 @@
 
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 
-from keras_bigdata.arrays.disk_array import DiskArray
-from keras_bigdata.workers.pool import again_if_killed
-from keras_bigdata.loading.cursor import Meter
-from keras_bigdata.loading.functions import Batch, Functions
-from keras_bigdata.data.labels import Labels
-from keras_bigdata.base.nests import map_nest
-from keras_bigdata.loading.options import Options
-from keras_bigdata.data.padding import pad
-from keras_bigdata.workers.processes import Processes
-from keras_bigdata.arrays.scan import where
-from keras_bigdata.data.columns import Holdings, Store
-from keras_bigdata.workers.threads import Threads, cores
-from keras_bigdata.order.plans import Order
-from keras_bigdata.order.permutation import derive
+from keras_bigdata.arrays.layout import Layout
 from keras_bigdata.base.errors import DataError
 from keras_bigdata.base.forks import Lock
+from keras_bigdata.base.nests import map_nest
+from keras_bigdata.data.columns import Columns
+from keras_bigdata.data.labels import Labels
+from keras_bigdata.data.padding import pad
+from keras_bigdata.loading.functions import Batch, Functions
+from keras_bigdata.loading.options import Options
+from keras_bigdata.loading.row_cache import RowBuffers, RowCache
+from keras_bigdata.order.permutation import derive
+from keras_bigdata.order.plans import BatchPlan
 from keras_bigdata.storage.retries import without_pauses
-from keras_bigdata.storage.tally import tally
+from keras_bigdata.storage.stats import InputStats, counting_reads
+from keras_bigdata.workers.pool import WorkerPool, again_if_killed
+from keras_bigdata.workers.processes import Processes
+from keras_bigdata.workers.threads import cores
 
 _MOST_READERS = 8
+#: For each shuffle window that some rows come from, in their order: how many, and the window.
+WindowRuns = list[tuple[int, RowBuffers]]
 
 
-def weight(value: Any) -> int:
+def leaf_bytes(value: Any) -> int:
     """The bytes of one leaf of a batch, the objects in it included."""
     if isinstance(value, np.ndarray) and value.dtype == object:
         return value.nbytes + sum(getattr(item, "nbytes", 0) or sys.getsizeof(item) for item in value.flat)
     return getattr(value, "nbytes", 0)
 
 
-class Maker:
-    """Makes the batches of one order. It has no position, so any thread may use it."""
+class BatchBuilder:
+    """Builds any batch of one plan, on any thread, and owns the threads on which that is done ahead.
+
+    `readers` run `read`. `workers` run `transform`, and pass the call on to a process if the options say so.
+    """
 
     def __init__(
-        self, store: Store, order: Order, options: Options, labels: Labels | None, meter: Meter
+        self,
+        columns: Columns,
+        cache: RowCache,
+        plan: BatchPlan,
+        labels: Labels | None,
+        options: Options,
+        stats: InputStats,
     ) -> None:
-        self.store, self.order, self.options, self.meter = store, order, options, meter
-        self.schedule = order.schedule
-        self._labels = labels
-        self._flat = all(isinstance(part, str) for part in store.nest)
-        self._sizes_vary = any(array.dtype == object for array in store.arrays.values())
+        self.columns, self.cache, self.plan, self.options = columns, cache, plan, options
+        self._labels, self._stats = labels, stats
+        self._flat = all(isinstance(part, str) for part in columns.nest)
         #: The size of a batch as read, and of the latest from the user's functions, as far as they are known.
-        self.batch_bytes = max(self.schedule.batch_size * store.row_bytes, 1)
-        self.finished_bytes: int | None = None
-        workers = options.workers
-        self.readers = Threads(0 if workers == 0 else max(min(cores(), _MOST_READERS), workers or 2))
-        self.callers = Threads(1 if workers is None else workers)
+        self.batch_bytes = max(options.batch_size * columns.row_bytes, 1)
+        self.transformed_bytes: int | None = None
         self.functions = None
         if options.augment is not None or options.transform is not None:
             self.functions = Functions(options.augment, options.transform)
-        self._processes: Processes | None = None
+        count = options.workers
+        readers = max(min(cores(), _MOST_READERS), count or 2, columns.concurrency)
+        self.readers = WorkerPool(0 if count == 0 else readers)
+        remote = self.functions if options.use_multiprocessing else None
+        self.workers = WorkerPool(1 if count is None else count, remote)
         self._lock = Lock()
-        self._turn = Lock() if self.callers.count <= 1 else nullcontext()
-
-    def processes(self) -> Processes | None:
-        if self.functions is None or not (self.options.use_multiprocessing and self.callers.count):
-            return None
-        with self._lock:
-            self._processes = self._processes or Processes(self.functions, self.callers.count)
-            return self._processes
+        self._one_at_a_time = Lock() if self.workers.count <= 1 else nullcontext()
 
     def close(self, *, wait: bool = True) -> None:
         """End all threads and processes. They start again if more batches are asked for."""
-        self.callers.close(wait=False)
-        processes, self._processes = self._processes, None
-        if processes is not None:
-            processes.close()
+        self.workers.close(wait=False)
         self.readers.close(wait=wait)
-        self.callers.close(wait=wait)
+        self.workers.close(wait=wait)
 
-    def replace_threads(self) -> None:
-        """After Ctrl-C, which can leave a future locked and the thread that would complete it stuck."""
-        old = self.readers, self.callers
-        self.readers, self.callers = (Threads(pool.count) for pool in old)
-        for pool in old:
-            pool.close(wait=False)
+    def counting_reads(self) -> AbstractContextManager[None]:
+        return counting_reads(self._stats, self._lock)
 
-    def rows(self, pass_number: int, offset: int) -> np.ndarray:
-        """The rows of the batch at `offset`."""
-        return self.order.rows(pass_number, offset, min(offset + self.schedule.step, self.schedule.rows))
+    def read(self, rows: np.ndarray, windows: WindowRuns, processes: Processes | None = None) -> list[Batch]:
+        """`rows` as batches, before the user's functions; in memory shared with `processes`, if given.
 
-    @contextmanager
-    def metered(self) -> Iterator[None]:
-        """Count the work inside as reading or, for the time that is not spent on the disk, as decoding."""
-        totals, began = tally(), time.perf_counter()
-        size, read_s, idle_s = totals.bytes_read, totals.read_s, totals.idle_s
-        yield
-        read_s, busy_s = totals.read_s - read_s, time.perf_counter() - began - (totals.idle_s - idle_s)
-        with self._lock:
-            self.meter.bytes_read += totals.bytes_read - size
-            self.meter.read_s += read_s
-            self.meter.decode_s += max(busy_s - read_s, 0)
-
-    def read(
-        self, rows: np.ndarray, parts: list[tuple[int, Holdings]], processes: Processes | None = None
-    ) -> list[Batch]:
-        """`rows` as batches, before the user's functions.
-
-        `parts` gives each window and its number of rows. It is emptied, to free each before the next is loaded.
+        `windows` is emptied, to free each before the next is loaded.
         """
-        store, size, values = self.store, self.schedule.batch_size, {}
-        empty = store.batches.empty if processes is None else processes.empty
-        with self.metered():
-            resident = store.resident()
-            outs = {name: empty((len(rows), *a.shape[1:]), a.dtype) for name, a in store.arrays.items()}
-            parts, done = parts or [(len(rows), resident)], 0
-            while parts:
-                count, held = parts.pop(0)
-                for name, array in store.arrays.items():
-                    source = resident.get(name) or held.get(name) or array._reader
-                    source.take(rows[done : done + count], outs[name][done : done + count], store.cache)
+        arrays, size, values = self.columns.arrays, self.options.batch_size, {}
+        empty = self.cache.batches.empty if processes is None else processes.empty
+        with self.counting_reads():
+            resident = self.cache.resident()
+            outs = {name: empty((len(rows), *array.shape[1:]), array.dtype) for name, array in arrays.items()}
+            windows, done = windows or [(len(rows), resident)], 0
+            while windows:
+                count, window = windows.pop(0)
+                run = slice(done, done + count)
+                for layout, out in zip(self.columns.layouts, outs.values(), strict=True):
+                    reader = resident.get(layout) or window.get(layout) or layout
+                    reader.take_into(rows[run], out[run], self.cache.blocks)
                 done += count
-            for name, array in store.arrays.items():
-                out = outs[name]
-                if self._labels is not None and name in store.y_names:
+            for name, out in outs.items():
+                if self._labels is not None and name in self.columns.y_names:
                     out = self._labels.encode(out)
                 values[name] = [out[start : start + size] for start in range(0, len(rows), size)]
                 if out.dtype == object and isinstance(out.flat[0] if out.size else None, np.ndarray):
                     values[name] = [
-                        self._pad(array, part, rows[i * size :]) for i, part in enumerate(values[name])
+                        self._pad(arrays[name].layout, part, rows[i * size :])
+                        for i, part in enumerate(values[name])
                     ]
-        if self._sizes_vary:
-            self.batch_bytes = max(self.batch_bytes, sum(weight(batches[0]) for batches in values.values()))
+        if self.columns.ragged:
+            self.batch_bytes = max(self.batch_bytes, sum(leaf_bytes(each[0]) for each in values.values()))
         if self._flat:
             return list(zip(*values.values(), strict=True))
-        batches = (dict(zip(values, arrays, strict=True)) for arrays in zip(*values.values(), strict=True))
-        return [map_nest(batch.__getitem__, store.nest) for batch in batches]
+        batches = (dict(zip(values, parts, strict=True)) for parts in zip(*values.values(), strict=True))
+        return [map_nest(batch.__getitem__, self.columns.nest) for batch in batches]
 
-    def _pad(self, array: DiskArray, samples: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return pad(samples, self.options.pad_to, self.options.pad_value, lambda i: where(array, rows[i]))
+    def _pad(self, layout: Layout, samples: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return pad(samples, self.options.pad_to, self.options.pad_value, lambda i: layout.where(rows[i]))
 
     def read_one(
-        self,
-        pass_number: int,
-        offset: int,
-        parts: list[tuple[int, Holdings]] | None = None,
-        *,
-        has_failed: bool = False,
+        self, pass_number: int, offset: int, windows: WindowRuns | None = None, *, has_failed: bool = False
     ) -> Batch:
         """One batch on the calling thread. An error names the row that cannot be read."""
-        rows = self.rows(pass_number, offset)
+        rows = self.plan.batch_rows(pass_number, offset)
         try:
             with without_pauses() if has_failed else nullcontext():
-                return self.read(rows, parts or [])[0]
+                return self.read(rows, windows or [])[0]
         except DataError as error:
             failure = error
         with without_pauses():
-            for array in self.store.arrays.values():
-                for row in rows.tolist():
-                    try:
-                        self.store.take(array, np.array([row]))
-                    except DataError as error:
-                        raise DataError(f"{where(array, row)} cannot be served. {error}") from error
+            for layout, row in product(self.columns.layouts, rows.tolist()):
+                try:
+                    layout.take(np.array([row]), self.cache.blocks)
+                except DataError as error:
+                    raise DataError(f"{layout.where(row)} cannot be served. {error}") from error
         raise failure
 
-    def finish(self, pass_number: int, offset: int, batch: Batch, processes: Processes | None) -> Batch:
-        """Put a batch through the user's functions."""
+    def transform(self, pass_number: int, offset: int, batch: Batch, processes: Processes | None) -> Batch:
+        """Put a batch through the user's `augment` and `transform`."""
         if self.functions is None:
             return batch
-        key = derive("augment", self.options.seed, pass_number, self.schedule.first_place(offset))
+        key = derive("augment", self.options.seed, pass_number, self.plan.schedule.first_place(offset))
         try:
-            with self._turn:
+            with self._one_at_a_time:
                 began = time.perf_counter()
                 if processes is None:
                     batch = self.functions(batch, key)
                 else:
                     batch = again_if_killed(partial(self._send, processes, pass_number, offset, batch, key))
         except Exception as error:
-            error.add_note(f"While making the batch of {self._describe(self.rows(pass_number, offset))}.")
+            rows = self.plan.batch_rows(pass_number, offset)
+            error.add_note(f"While making the batch of {self._describe(rows)}.")
             raise
         with self._lock:
-            self.meter.transform_s += time.perf_counter() - began
+            self._stats.transform_s += time.perf_counter() - began
         return batch
 
     def _send(
@@ -189,9 +162,6 @@ class Maker:
 
     def _describe(self, rows: np.ndarray) -> str:
         numbers = ", ".join(map(str, rows[:256].tolist())) + (", ..." if len(rows) > 256 else "")
-        if not self.store.lead.files:
-            return f"rows [{numbers}]"
-        places = "; ".join(where(self.store.lead, row) for row in rows[:4]) + (
-            "; ..." if len(rows) > 4 else ""
-        )
-        return f"rows [{numbers}] ({places})"
+        layout = self.columns.primary.layout
+        places = "; ".join(map(layout.where, rows[:4])) + ("; ..." if len(rows) > 4 else "")
+        return f"rows [{numbers}] ({places})" if layout.files else f"rows [{numbers}]"

@@ -1,97 +1,250 @@
-"""What `fit` and the callbacks need from a source of batches, be it a Loader or an image flow."""
+"""The position in the data, for loaders and image flows alike. `Cursor` alone moves it."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from keras_bigdata.order.plans import Point, Schedule
+from keras_bigdata.storage.stats import InputStats
+
+_START = Point()
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """Where an epoch of `steps` batches (None: one pass) lies in the endless run of passes.
+
+    It began at `origin`. A loop over it starts at batch `first`, which lies at `anchor`. Counting on from
+    there, and not from the origin, lets an epoch go on with another number of ranks.
+    """
+
+    schedule: Schedule
+    steps: int | None
+    number: int = 0
+    origin: Point = _START
+    first: int = 0
+    anchor: Point = _START
+
+    @cached_property
+    def length(self) -> int:
+        """Its batches, those before `first` included."""
+        if self.steps is not None:
+            return self.steps
+        within = self.anchor.pass_number == self.origin.pass_number
+        return self.first + (self.schedule.batches_from(self.anchor.offset) if within else 0)
+
+    def point(self, index: int) -> Point:
+        """Where batch `index` starts."""
+        if index < self.first:
+            return self.schedule.advance(self.origin, index)
+        return self.schedule.advance(self.anchor, index - self.first)
+
+    def starting(self, number: int, origin: Point) -> "Epoch":
+        return Epoch(self.schedule, self.steps, number, origin, 0, origin)
+
+    def successor(self) -> "Epoch":
+        return self.starting(self.number + 1, self.point(self.length))
+
+    def from_batch(self, index: int) -> "Epoch":
+        """This epoch, for a loop that starts at batch `index`."""
+        return replace(self, first=index, anchor=self.point(index))
+
+    def of_length(self, steps: int | None) -> "Epoch":
+        """An epoch of another length that starts where a loop over this one would."""
+        origin = self.anchor
+        if steps is None and origin.offset:
+            # An epoch that is a pass must be a whole one.
+            origin = Point(origin.pass_number + 1, 0, origin.samples)
+        return replace(self, steps=steps).starting(self.number, origin)
+
+
+class Pipeline(ABC):
+    """Makes the batch at any place. It has no position: a cursor tells it the place each time."""
+
+    schedule: Schedule
+    stats: InputStats
+    #: The methods in which a user's subclass can change the batches.
+    overridable: tuple[str, ...] = ("__getitem__", "__len__")
+
+    @property
+    @abstractmethod
+    def num_samples(self) -> int: ...
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Get ready for a loop."""
+
+    @abstractmethod
+    def fetch(self, epoch: Epoch, index: int, ahead: bool) -> Any:
+        """Batch `index` of an epoch. `ahead` starts work on those that follow."""
+
+    @abstractmethod
+    def stop_prefetch(self) -> None:
+        """Stop working ahead, and give up what was made."""
+
+    @abstractmethod
+    def for_evaluation(self, steps: int | None) -> "Pipeline":
+        """The same data as `evaluate` and `predict` get it: one pass in file order."""
+
+    @abstractmethod
+    def write_state(self, epoch: Epoch, count: int, committed: int) -> dict[str, Any]:
+        """The JSON-safe state after `count` batches of an epoch, of which `committed` are counted so far."""
+
+    @abstractmethod
+    def read_state(self, state: Any, steps: Collection[int | None] | None) -> Epoch:
+        """Take on a state, whose epochs must have one of the lengths in `steps`, or raise what differs."""
+
+    def on_commit(self, epoch: Epoch, before: int, count: int) -> None:  # noqa: B027
+        """The position has gone from `before` to `count` batches of an epoch."""
+
+    def rescheduled(self, epoch: Epoch) -> Epoch:
+        """An epoch that was laid out under an earlier schedule, under the present one."""
+        return replace(epoch, schedule=self.schedule)
 
 
 @dataclass
-class Meter:
-    """Running totals over the batches handed out. Times of work are summed over all workers."""
+class Progress:
+    """The position that the cursors of one loader or flow share: `step` batches of `epoch` are committed."""
 
-    samples: int = 0
-    bytes_read: int = 0
-    wait_s: float = 0.0
-    read_s: float = 0.0
-    decode_s: float = 0.0
-    transform_s: float = 0.0
+    epoch: Epoch
+    step: int = 0
+    #: How often it has left its epoch. A loop notices by this that it has been overtaken.
+    moves: int = 0
+    used: bool = False
 
 
-class Course(Protocol):
-    """One way through the data, epoch after epoch."""
+class Cursor:
+    """Goes through a pipeline in epochs of `steps` batches (None: a pass).
 
-    meter: Meter
+    Fetching a batch and committing it are two acts: Keras fetches ahead, and only its callbacks tell what has
+    been trained. `fit(steps_per_epoch=)` gets a cursor of its own, which shares the loader's `Progress`.
+    """
+
+    def __init__(
+        self, pipeline: Pipeline, steps: int | None = None, progress: Progress | None = None
+    ) -> None:
+        self.pipeline, self.steps = pipeline, steps
+        self._progress = progress or Progress(Epoch(pipeline.schedule, steps))
+
+    def in_epochs_of(self, steps: int | None) -> "Cursor":
+        """A cursor on the same position, with epochs of `steps` batches if that is given."""
+        return Cursor(self.pipeline, steps or self.steps, self._progress)
+
+    def as_last_used(self) -> "Cursor":
+        """A cursor on the same position, with the epochs of whichever cursor moved it last."""
+        return Cursor(self.pipeline, self._progress.epoch.steps, self._progress)
+
+    def copy(self, pipeline: Pipeline) -> "Cursor":
+        """A cursor that starts from this position and then goes its own way."""
+        return Cursor(pipeline, self.steps, replace(self._progress))
+
+    def for_evaluation(self, steps: int | None = None) -> "Cursor":
+        """A cursor at the start of one pass in file order. This one stays where it is."""
+        return Cursor(self.pipeline.for_evaluation(steps))
+
+    # Reading the position
+
+    def _place(self) -> tuple[Epoch, int]:
+        """The epoch and the step, counted in this cursor's epochs."""
+        epoch, step, schedule = self._progress.epoch, self._progress.step, self.pipeline.schedule
+        if epoch.schedule is not schedule and epoch.schedule != schedule:
+            epoch = self.pipeline.rescheduled(epoch)
+        if epoch.steps == self.steps:
+            return epoch, step
+        return (epoch.successor() if step >= epoch.length else epoch).of_length(self.steps), 0
 
     @property
-    def epoch(self) -> int:
-        """The number of the current epoch."""
+    def epoch(self) -> Epoch:
+        return self._place()[0]
 
     @property
-    def first(self) -> int:
-        """The batch at which a loop over this epoch starts: 0, or the place of a loaded state."""
+    def step(self) -> int:
+        """How many batches of the epoch are committed."""
+        return self._place()[1]
+
+    @property
+    def moves(self) -> int:
+        return self._progress.moves
 
     @property
     def unused(self) -> bool:
         """Whether no epoch has been finished or chosen, and no state loaded."""
+        progress = self._progress
+        return not progress.used and progress.step < max(progress.epoch.length, 1)
 
     def __len__(self) -> int:
-        """The batches in the current epoch, those before `first` included."""
+        return self._place()[0].length
 
-    def begin(self) -> None:
-        """Get ready for a loop: move on if the epoch is finished, and go back to `first` if it is not."""
-
-    def batch(self, index: int, *, ahead: bool = False) -> Any:
-        """Batch `index` of this epoch; `ahead` starts work on those that follow. The position stays."""
-
-    def served(self, count: int) -> None:
-        """Put the position after the first `count` batches of this epoch."""
-
-    def next_epoch(self) -> None:
-        """Move to the start of the next epoch."""
-
-    def set_epoch(self, epoch: int) -> None:
-        """Move to the start of the given epoch."""
+    def fetch(self, index: int, *, ahead: bool = False) -> Any:
+        """Batch `index` of the epoch. The position stays. `ahead` starts work on the batches that follow."""
+        return self.pipeline.fetch(self._place()[0], index, ahead)
 
     def state(self, count: int | None = None) -> dict[str, Any]:
-        """The JSON-safe state at the position, or after `count` batches of this epoch."""
+        """The JSON-safe state at the position, or after `count` batches of the epoch."""
+        epoch, step = self._place()
+        return self.pipeline.write_state(epoch, step if count is None else count, step)
 
-    def load_state(self, state: dict[str, Any]) -> None:
-        """Seek to a state, or raise an error that names what differs."""
+    # Moving it
 
-    def rest(self) -> None:
-        """Stop reading ahead and give up what was read. The course can still be used."""
+    def begin(self) -> None:
+        """Get ready for a loop: move on if the epoch is finished, and go back to its first batch if it is not."""
+        self.pipeline.prepare()
+        self.rewind()
+
+    def rewind(self) -> None:
+        epoch, step = self._place()
+        if step >= epoch.length > 0:
+            self.next_epoch()
+        else:
+            self._set(epoch, epoch.first)
+
+    def commit(self, count: int) -> None:
+        """Put the position after the first `count` batches of the epoch."""
+        epoch, before = self._place()
+        self._set(epoch, count)
+        self.pipeline.on_commit(epoch, before, count)
+
+    def retry_from(self, index: int) -> None:
+        """Have the next loop over this epoch start at batch `index`, which has failed."""
+        epoch, step = self._place()
+        self._set(epoch.from_batch(index), step)
+
+    def next_epoch(self) -> None:
+        self._jump(self.epoch.successor())
+
+    def set_epoch(self, number: int) -> None:
+        self.pipeline.stop_prefetch()
+        schedule = self.pipeline.schedule
+        origin = schedule.advance(_START, number * (self.steps or schedule.batches_from(0)))
+        self._jump(self.epoch.starting(number, origin))
+
+    def load_state(self, state: Any, *, any_length: bool = False) -> None:
+        """Seek to a state, or raise an error that names what differs. Its epochs must be as long as ours."""
+        self._jump(self.pipeline.read_state(state, None if any_length else [self.steps]))
+
+    def _jump(self, epoch: Epoch) -> None:
+        progress = self._progress
+        progress.epoch, progress.step, progress.used = epoch, epoch.first, True
+        progress.moves += 1
+
+    def _set(self, epoch: Epoch, step: int) -> None:
+        progress = self._progress
+        if epoch is not progress.epoch and (epoch.steps, epoch.schedule) != (
+            progress.epoch.steps,
+            progress.epoch.schedule,
+        ):
+            progress.used = not self.unused
+            progress.moves += 1
+        progress.epoch, progress.step = epoch, step
 
 
-class Source(Protocol):
-    """A sequence that `fit` can drive."""
-
-    def _course(self, *, measuring: bool = False, steps: int | None = None) -> Course:
-        """The training course, or a new one for a single pass in file order without `augment`.
-
-        All training courses of a source share its position and meter. `steps` is fit's `steps_per_epoch`.
-        """
+def has_cursor(source: Any) -> bool:
+    """Whether `source` is a loader or an image flow."""
+    return "_kbd_cursor" in getattr(source, "__dict__", ()) or hasattr(type(source), "_kbd_cursor")
 
 
-_thread = threading.local()
-
-
-@contextmanager
-def following(source: Source, course: Course) -> Iterator[None]:
-    """On this thread, make `source[i]`, `len(source)` and its epoch hooks act on `course`, reading ahead.
-
-    This is how a subclass's `super().__getitem__(i)` gets the batch that the running call is due.
-    """
-    before = getattr(_thread, "followed", None)
-    _thread.followed = (source, course)
-    try:
-        yield
-    finally:
-        _thread.followed = before
-
-
-def followed(source: Source) -> Course | None:
-    """The course that `following` has set for `source` on this thread."""
-    pair = getattr(_thread, "followed", None)
-    return pair[1] if pair is not None and pair[0] is source else None
+def cursor_of(source: Any) -> Cursor:
+    """The cursor of a loader or an image flow."""
+    return source._kbd_cursor  # noqa: SLF001 - any plainer name may be taken by a user's subclass

@@ -1,24 +1,68 @@
-"""A `for` loop over one epoch."""
+"""Taking batches through a loader's or a flow's own methods, so that a user's subclass has its say."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
-from keras_bigdata.loading.cursor import following
-from keras_bigdata.loading.pipeline import RunCourse
+from keras_bigdata.base.arguments import overridden
 from keras_bigdata.base.errors import DataError
+from keras_bigdata.loading.cursor import Cursor, cursor_of
+
+_thread = threading.local()
 
 
-class Loop:
-    """Not a generator, so that after an error `next` can try the same batch again."""
+@contextmanager
+def following(source: Any, cursor: Cursor | None) -> Iterator[None]:
+    """On this thread, make `source[i]`, `len(source)` and its epoch hooks act on `cursor`, reading ahead.
 
-    def __init__(self, source: Any, course: RunCourse, *, subclassed: bool) -> None:
-        self._source, self._course, self._subclassed = source, course, subclassed
+    A cursor cannot be passed through a subclass's method. This is how its `super().__getitem__(i)` finds it.
+    """
+    before = getattr(_thread, "followed", None)
+    _thread.followed = (source, cursor)
+    try:
+        yield
+    finally:
+        _thread.followed = before
+
+
+def followed(source: Any) -> Cursor | None:
+    """The cursor that `following` has set for `source` on this thread."""
+    pair = getattr(_thread, "followed", None)
+    return pair[1] if pair is not None and pair[0] is source else None
+
+
+class Batches:
+    """The batches of a cursor's epoch, reading ahead. Only a subclass that changes them is asked for them."""
+
+    def __init__(self, source: Any, cursor: Cursor) -> None:
+        self._source, self.cursor = source, cursor
+        self._subclassed = any(overridden(source, name) for name in cursor.pipeline.overridable)
+
+    def __len__(self) -> int:
+        if not self._subclassed:
+            return len(self.cursor)
+        with following(self._source, self.cursor):
+            return len(self._source)
+
+    def __getitem__(self, index: int) -> Any:
+        if not self._subclassed:
+            return self.cursor.fetch(index, ahead=True)
+        with following(self._source, self.cursor):
+            return self._source[index]
+
+
+class EpochIterator:
+    """A `for` loop over one epoch. Not a generator, so that after an error `next` can try the same batch again."""
+
+    def __init__(self, source: Any, cursor: Cursor) -> None:
+        self._cursor, self._batches = cursor, Batches(source, cursor)
         self._index = self._count = 0
-        course.begin()
-        self._progress = course.run.progress
-        with following(source, course):
-            self._index, self._count = course.first, len(source)
+        cursor.begin()
+        self._moves = cursor.moves
+        self._index, self._count = cursor.epoch.first, len(self._batches)
         # A subclass may give its epochs another length than ours.
-        self._own_count = len(course)
+        self._own_count = len(cursor)
 
     def __iter__(self) -> Self:
         return self
@@ -27,32 +71,55 @@ class Loop:
         return self._count - self._index
 
     def __next__(self) -> Any:
-        index, run, progress = self._index, self._course.run, self._progress
+        index, cursor = self._index, self._cursor
         if index >= self._count:
             raise StopIteration
-        if run.progress is not progress:
+        if cursor.moves != self._moves:
             raise RuntimeError(
                 "The loader has moved to another epoch or state since this loop began. Start a new loop."
             )
         try:
-            if self._subclassed:
-                with following(self._source, self._course):
-                    batch = self._source[index]
-            else:
-                batch = run.batch(progress.point(index), self._count - index)
+            batch = self._batches[index]
         except DataError:
-            progress.pin(index)
+            if cursor.moves == self._moves:
+                cursor.retry_from(index)
             raise
         except StopIteration as error:
             raise RuntimeError(
                 "A transform raised StopIteration, which would cut the epoch short."
             ) from error
         self._index = index + 1
-        progress.batch = (
-            self._own_count if self._index == self._count else min(index + 1, self._own_count - 1)
-        )
+        # A subclass may move on by itself as it gives its last batch.
+        if cursor.moves == self._moves:
+            last = self._index == self._count
+            cursor.commit(self._own_count if last else min(index + 1, self._own_count - 1))
         return batch
 
     def __del__(self) -> None:
         if self._index < self._count:
-            self._course.rest()
+            self._cursor.pipeline.stop_prefetch()
+
+
+class OnePass:
+    """The inputs of a loader or an image flow as `predict` would see them. Its position stays."""
+
+    def __init__(self, source: Any) -> None:
+        self._cursor = cursor_of(source).for_evaluation()
+        self._cursor.begin()
+        self._batches = Batches(source, self._cursor)
+        self.rows = self._cursor.pipeline.num_samples
+
+    def __len__(self) -> int:
+        return len(self._cursor)
+
+    def x(self, index: int) -> Any:
+        """The model's input in batch `index`."""
+        batch = self._batches[index]
+        return batch[0] if isinstance(batch, tuple | list) else batch
+
+    def describe(self) -> dict[str, Any]:
+        """What the batches depend on, as JSON-safe values."""
+        return self._cursor.state(0)
+
+    def close(self) -> None:
+        self._cursor.pipeline.stop_prefetch()

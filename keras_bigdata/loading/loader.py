@@ -8,27 +8,26 @@ from typing import Any, Self
 
 import numpy as np
 
-from keras_bigdata.arrays.disk_array import row_numbers
-from keras_bigdata.loading.cursor import followed
-from keras_bigdata.data.labels import Labels
-from keras_bigdata.loading.iteration import Loop
-from keras_bigdata.loading.options import PUBLIC, Options, whole
+from keras_bigdata.base.arguments import whole
+from keras_bigdata.base.rows import at, row_numbers, smallest_type
+from keras_bigdata.data.columns import open_columns
+from keras_bigdata.loading.cursor import Cursor
+from keras_bigdata.loading.iteration import EpochIterator, followed
+from keras_bigdata.loading.options import PUBLIC, Options
+from keras_bigdata.loading.pipeline import ArrayPipeline, labels_for, pipeline_of
 from keras_bigdata.loading.position import Position, files_read, position
-from keras_bigdata.loading.pipeline import Run, RunCourse
-from keras_bigdata.data.columns import Store, open_store
-from keras_bigdata.loading.views import MEASURING, Views
-from keras_bigdata.order.balance import Balance
-from keras_bigdata.base.rows import Rows, at, smallest_type
+from keras_bigdata.loading.row_cache import RowCache
+from keras_bigdata.loading.views import Views, view_of
 
 
 def _setting(name: str, doc: str) -> Any:
     def change(loader: "Loader", value: Any) -> None:
-        options = replace(loader._options, **{name: value})
-        if getattr(options, name) != getattr(loader._options, name):
-            loader._run.change(options)
-            loader._measuring = None
+        pipeline = pipeline_of(loader)
+        options = replace(pipeline.options, **{name: value})
+        if getattr(options, name) != getattr(pipeline.options, name):
+            pipeline.change(options)
 
-    return property(lambda loader: getattr(loader._options, name), change, doc=doc)
+    return property(lambda loader: getattr(pipeline_of(loader).options, name), change, doc=doc)
 
 
 class Loader(Views):
@@ -86,118 +85,85 @@ class Loader(Views):
     ) -> None:
         given = locals()
         options = Options(**{name: given[name] for name in PUBLIC})
-        store = open_store(x, y, sample_weight, options.memory, pad_to is not None)
-        self._start(store, range(store.rows), None, _labels(store, options), options)
-
-    def _start(
-        self, store: Store, rows: Rows, balance: Balance | None, labels: Labels | None, options: Options
-    ) -> None:
-        self._data, self._rows, self._balance, self._labels = store, rows, balance, labels
-        self._run = Run(store, rows, balance, labels, options)
-        self._measuring: Run | None = None
+        columns = open_columns(x, y, sample_weight, padded=pad_to is not None)
+        cache, labels = RowCache(columns, options.memory), labels_for(columns, options)
+        pipeline = ArrayPipeline(columns, cache, range(columns.rows), labels, options)
+        # The one attribute that we set: all plainer names belong to users' subclasses.
+        self._kbd_cursor = Cursor(pipeline, options.steps_per_epoch)
 
     workers = _setting("workers", "How many calls of the user's functions run at once.")
     use_multiprocessing = _setting("use_multiprocessing", "Whether workers are processes.")
     max_queue_size = _setting("max_queue_size", "The most batches to make ahead.")
 
     @property
-    def _options(self) -> Options:
-        return self._run.options
-
-    @property
     def _workers(self) -> int | None:
-        return self._options.workers
+        return pipeline_of(self).options.workers
 
-    @property
-    def _varying_lengths(self) -> bool:
-        ragged = any(array.dtype == object for array in self._data.arrays.values())
-        return ragged and self._options.pad_to in (None, "longest")
-
-    def _course(self, *, measuring: bool = False, steps: int | None = None) -> RunCourse:
-        if not measuring:
-            return RunCourse(self._run, steps or self._options.steps_per_epoch)
-        # Kept, so that worker processes for validation start once too.
-        if self._measuring is None:
-            options = replace(self._options, **MEASURING)
-            self._measuring = Run(self._data, self._rows, None, self._labels, options)
-        course = RunCourse(self._measuring, None)
-        course.set_epoch(0)
-        return course
-
-    def _current(self) -> Any:
-        """The course that `fit` is following on this thread, or else the loader's own."""
-        course = followed(self)
-        return self._course() if course is None else course
+    def _current(self) -> Cursor:
+        """The cursor that a subclass's method was called for, or else the loader's own."""
+        cursor = followed(self)
+        return self._kbd_cursor if cursor is None else cursor
 
     def __len__(self) -> int:
         return len(self._current())
 
     def __getitem__(self, index: int) -> Any:
         """Batch `index` of the current epoch. The position stays where it is."""
-        return self._current().batch(operator.index(index), ahead=followed(self) is not None)
+        return self._current().fetch(operator.index(index), ahead=followed(self) is not None)
 
     def __iter__(self) -> Iterator[Any]:
-        own = type(self).__getitem__ is Loader.__getitem__ and type(self).__len__ is Loader.__len__
-        return Loop(self, self._course(), subclassed=not own)
+        return EpochIterator(self, self._kbd_cursor)
 
     def indices(self, index: int) -> np.ndarray:
         """The rows of batch `index` of the current epoch.
 
         >>> x[loader.indices(0)]
         """
-        return self._current().indices(operator.index(index))
+        cursor = self._current()
+        assert isinstance(cursor.pipeline, ArrayPipeline)
+        return cursor.pipeline.batch_rows(cursor.epoch, operator.index(index))
 
     def on_epoch_end(self) -> None:
         """Move to the next epoch, and so to a new order. `fit` and `for` loops need no such call."""
-        course = followed(self)
-        if course is None:
-            self._run.progress = self._run.progress.next_epoch()
-        else:
-            course.next_epoch()
+        cursor = followed(self)
+        (self._kbd_cursor.as_last_used() if cursor is None else cursor).next_epoch()
 
     def set_epoch(self, epoch: int) -> None:
         """Move to the start of an epoch, counted from 0.
 
         >>> loader.set_epoch(7)
         """
-        self._course().set_epoch(whole("epoch", epoch, 0))
+        self._kbd_cursor.set_epoch(whole("epoch", epoch, 0))
 
     @property
     def position(self) -> Position:
         """`epoch`, `batch`, `samples`, and the `file` and `row` of the next sample."""
-        return position(self._run.progress, self._run.order, self._data.lead)
+        cursor, pipeline = self._kbd_cursor.as_last_used(), pipeline_of(self)
+        return position(cursor.epoch, cursor.step, pipeline.plan, pipeline.columns.primary.layout)
 
     def files_read(self) -> dict[str, tuple[int, int]]:
         """For each file of x: the rows served from it in this pass, and the rows that this view has in it.
 
         >>> finished = [path for path, (served, rows) in loader.files_read().items() if served == rows]
         """
-        return files_read(self._run.progress, self._run.order, self._data.lead, self._rows)
+        cursor, pipeline = self._kbd_cursor.as_last_used(), pipeline_of(self)
+        return files_read(
+            cursor.epoch, cursor.step, pipeline.plan, pipeline.columns.primary.layout, pipeline.rows
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """The position as a small JSON-safe dict.
 
         >>> Path("state.json").write_text(json.dumps(loader.state_dict()))
         """
-        return RunCourse(self._run, self._run.progress.steps).state()
+        return self._kbd_cursor.as_last_used().state()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Seek to a saved position; the next loop or `fit` goes on from there.
 
         >>> loader.load_state_dict(json.loads(Path("state.json").read_text()))
         """
-        self._run.load(state)
-
-    def _view(self, *, rows: Rows | None = None, balance: Balance | None = None, **changes: Any) -> Self:
-        options = replace(self._options, **changes)
-        store = self._data.like(options.memory, options.pad_to is not None)
-        labels = _labels(store, options) if "class_names" in changes else self._labels
-        if balance is None and rows is None and changes.get("shuffle") is not False:
-            balance = self._balance
-        view = object.__new__(type(self))
-        vars(view).update(vars(self))
-        view._start(store, self._rows if rows is None else rows, balance, labels, options)
-        return view
+        self._kbd_cursor.load_state(state, any_length=True)
 
     def with_options(self, **options: Any) -> Self:
         """A view of the same rows with other options, at its own epoch 0.
@@ -206,24 +172,26 @@ class Loader(Views):
         """
         if unknown := sorted(options.keys() - set(PUBLIC)):
             raise TypeError(f"{', '.join(unknown)} is not an option. The options are {', '.join(PUBLIC)}.")
-        return self._view(**options)
+        return view_of(self, pipeline_of(self).view(**options))
 
     def subset(self, rows: Any) -> Self:
         """A view of some of this loader's rows: numbers, a slice or a mask. Unshuffled, it keeps their order.
 
         >>> first_hundred = loader.subset(range(100))
         """
-        if self._balance is not None:
-            raise ValueError("A balanced loader has no fixed rows to choose from. Take the subset first.")
-        own = self._rows
+        pipeline = pipeline_of(self)
+        if not pipeline.plan.serves_each_row_once:
+            kind = pipeline.plan.shuffle.kind
+            raise ValueError(f"A {kind} loader has no fixed rows to choose from. Take the subset first.")
+        own = pipeline.rows
         if isinstance(rows, range) and rows.step > 0 and 0 <= rows.start <= rows.stop <= len(own):
             rows = slice(rows.start, rows.stop, rows.step)
         if isinstance(rows, slice):
-            return self._view(rows=own[rows])
+            return view_of(self, pipeline.view(rows=own[rows]))
         places = row_numbers(sorted(rows) if isinstance(rows, set | frozenset) else rows, len(own))
         if places.ndim != 1:
             raise IndexError(f"subset takes a flat list of rows, not one of shape {places.shape}.")
-        return self._view(rows=at(own, places).astype(smallest_type(self._data.rows)))
+        return view_of(self, pipeline.view(rows=at(own, places).astype(smallest_type(pipeline.columns.rows))))
 
     def shard(self, rank: int | None = None, world_size: int | None = None) -> Self:
         """One rank's share of every pass. With no arguments, they come from the running engine.
@@ -236,14 +204,11 @@ class Loader(Views):
             raise ValueError(
                 "Give both rank and world_size, or neither to take them from the running engine."
             )
-        own = self._options.rank, self._options.world_size
+        pipeline = pipeline_of(self)
+        own = pipeline.options.rank, pipeline.options.world_size
         if own not in ((0, 1), (rank, world_size)):
             raise ValueError(f"This loader is already rank {own[0]} of {own[1]}. Shard the original instead.")
-        return self._view(rank=rank, world_size=world_size)
-
-    def _become_shard(self, rank: int, world_size: int) -> None:
-        self._run.shard(rank, world_size)
-        self._measuring = None
+        return view_of(self, pipeline.view(rank=rank, world_size=world_size))
 
     def to_torch(self, *, pin_memory: bool = False) -> Any:
         """These batches as tensors, for a PyTorch loop.
@@ -262,9 +227,7 @@ class Loader(Views):
 
     def close(self) -> None:
         """End the workers, close the files and free the caches. Using the loader again reopens them."""
-        for run in filter(None, (self._run, self._measuring)):
-            run.close()
-        self._data.close()
+        pipeline_of(self).close()
 
     def __enter__(self) -> Self:
         return self
@@ -273,26 +236,24 @@ class Loader(Views):
         self.close()
 
     def __copy__(self) -> Self:
-        view = self._view()
-        view._run.change(self._options, self._run.shuffle, self._run.order)
-        view._run.progress = replace(self._run.progress)
-        return view
+        own = pipeline_of(self)
+        pipeline = own.view()
+        pipeline.change(own.options, own.plan)
+        return view_of(self, pipeline, self._kbd_cursor.copy(pipeline))
 
     def __repr__(self) -> str:
-        options, store, kind = self._options, self._data, self._run.shuffle.kind
-        arrays = ", ".join(f"{name} {array.shape[1:]} {array.dtype}" for name, array in store.arrays.items())
-        order = {"none": "file order", "files": f"{options.mix_files} files mixed"}.get(
-            kind, f"{kind} shuffle"
+        pipeline, cursor = pipeline_of(self), self._kbd_cursor
+        options, columns, kind = pipeline.options, pipeline.columns, pipeline.plan.shuffle.kind
+        arrays = ", ".join(
+            f"{name} {array.shape[1:]} {array.dtype}" for name, array in columns.arrays.items()
         )
+        orders = {"none": "file order", "files": f"{options.mix_files} files mixed"}
         rank = f", rank {options.rank} of {options.world_size}" if options.world_size > 1 else ""
         return (
-            f"<{type(self).__name__}: {len(self._rows):,} samples of {arrays} in {store.lead._where()}; "
-            f"{len(self._course()):,} batches of {options.batch_size}, {order}{rank}; epoch {self._run.progress.epoch}>"
+            f"<{type(self).__name__}: {len(pipeline.rows):,} samples of {arrays} in "
+            f"{columns.primary.layout.where()}; {len(cursor):,} batches of {options.batch_size}, "
+            f"{orders.get(kind, f'{kind} shuffle')}{rank}; epoch {cursor.as_last_used().epoch.number}>"
         )
-
-
-def _labels(store: Store, options: Options) -> Labels | None:
-    return None if options.class_names is None else Labels(store.y, options.class_names)
 
 
 def _bridge(name: str) -> Any:

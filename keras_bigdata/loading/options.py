@@ -1,17 +1,13 @@
 """The keyword options of a Loader, checked."""
 
 import inspect
-import numbers
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass, fields
 from typing import Any
 
-import cloudpickle
-import numpy as np
-
+from keras_bigdata.base.arguments import parse_bytes, whole
 from keras_bigdata.data.padding import check_pad_to
-from keras_bigdata.base.arguments import parse_bytes
+from keras_bigdata.workers.messages import picklable
 
 _LEAST = {
     **{"batch_size": 1, "seed": 0, "rank": 0, "world_size": 1},
@@ -74,39 +70,10 @@ class Options:
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        state = dict(vars(self))
-        for name in ("augment", "transform"):
-            # A subclass's own method leads back to the loader, which only the running pickler knows of.
-            if state[name] is not None and not inspect.ismethod(state[name]) and not _by_value.get():
-                state[name] = _ByValue(state[name])
-        return state
-
-
-_by_value = ContextVar("by_value", default=False)
-
-
-class _ByValue:
-    """Plain pickle cannot carry a lambda or a notebook's function to another process."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        token = _by_value.set(True)
-        try:
-            return cloudpickle.loads, (cloudpickle.dumps(self._function),)
-        finally:
-            _by_value.reset(token)
+        return {**vars(self), "augment": picklable(self.augment), "transform": picklable(self.transform)}
 
 
 PUBLIC = tuple(field.name for field in fields(Options) if field.name not in ("rank", "world_size"))
-
-
-def whole(name: str, value: Any, least: int) -> int:
-    """`value` as an int, or an error that names the option."""
-    if isinstance(value, bool | np.bool_) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ValueError(f"{name}={value!r} must be a whole number from {least} up.")
-    return int(value)
 
 
 def takes_rng(function: Callable[..., Any]) -> bool:
@@ -116,3 +83,13 @@ def takes_rng(function: Callable[..., Any]) -> bool:
     except (TypeError, ValueError):
         return True
     return "rng" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+#: How a view for validation, `evaluate` or `predict` differs from one for training.
+EVALUATION: dict[str, Any] = {
+    "shuffle": False,
+    "augment": None,
+    "drop_remainder": False,
+    "steps_per_epoch": None,
+    "mix_files": None,
+}

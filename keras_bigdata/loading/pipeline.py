@@ -1,243 +1,229 @@
-"""One view's way through its data: its order, its position, and the batches under way."""
+"""One view of the data: its rows, its plan, and the stages that make its batches."""
 
-import os
 import time
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from keras_bigdata.loading import state as states
-from keras_bigdata.loading.cursor import Meter
-from keras_bigdata.loading.functions import Batch
-from keras_bigdata.data.labels import Labels
-from keras_bigdata.loading.batch_builder import Maker
-from keras_bigdata.loading.options import Options
-from keras_bigdata.loading.planning import Shuffle, choose_shuffle, make_order, warn_of_weakness
-from keras_bigdata.loading.position import Progress
-from keras_bigdata.data.columns import Store
-from keras_bigdata.loading.prefetcher import Stream
-from keras_bigdata.workers.threads import close_with
-from keras_bigdata.loading.window_feed import idle_parts
-from keras_bigdata.order.balance import Balance
-from keras_bigdata.order.plans import Order, WindowShuffle
-from keras_bigdata.order.schedule import Point
-from keras_bigdata.base.rows import Rows
 from keras_bigdata.base.errors import DataError
 from keras_bigdata.base.forks import Lock
+from keras_bigdata.base.rows import Rows
+from keras_bigdata.data.columns import Columns
+from keras_bigdata.data.labels import Labels
+from keras_bigdata.loading import state as states
+from keras_bigdata.loading.batch_builder import BatchBuilder
+from keras_bigdata.loading.cursor import Epoch, Pipeline, cursor_of
+from keras_bigdata.loading.functions import Batch
+from keras_bigdata.loading.options import EVALUATION, Options
+from keras_bigdata.loading.planning import make_plan, warn_of_weakness
+from keras_bigdata.loading.prefetcher import Prefetcher, idle_windows
+from keras_bigdata.loading.row_cache import RowCache
+from keras_bigdata.order.plans import BatchPlan, Point
+from keras_bigdata.storage.stats import InputStats
+from keras_bigdata.workers.threads import close_with
 
 
-class Run:
-    """Nothing on a background thread refers to this, so dropping a loader ends its workers."""
+class ArrayPipeline(Pipeline):
+    """plan → prefetcher → batch builder, over `rows` of `columns`.
+
+    Nothing on a background thread refers to this, so dropping a loader ends its workers.
+    """
+
+    #: Whether `fit` has made this one rank's share, and whether it must leave it whole.
+    sharded_by_fit = same_on_all_ranks = False
 
     def __init__(
-        self, store: Store, rows: Rows, balance: Balance | None, labels: Labels | None, options: Options
+        self,
+        columns: Columns,
+        cache: RowCache,
+        rows: Rows,
+        labels: Labels | None,
+        options: Options,
+        like: BatchPlan | None = None,
     ) -> None:
-        self.store, self.rows, self.balance, self.labels, self.options = store, rows, balance, labels, options
-        self.meter = Meter()
-        self.shuffle = choose_shuffle(store, options, balance)
-        self.order = make_order(store, rows, balance, options, self.shuffle)
-        warn_of_weakness(store, self.order, self.shuffle)
-        self.progress = Progress(self.order.schedule, options.steps_per_epoch)
-        # Two locks, since the user's functions may ask for `indices` while a loop waits for them.
-        self._lock, self._serving = Lock(), Lock()
-        self._maker: Maker | None = None
-        self._stream: Stream | None = None
+        self.columns, self.cache, self.rows, self.labels = columns, cache, rows, labels
+        self.stats = InputStats()
+        # Two locks, since the user's functions may index the loader while a loop waits for them.
+        self._lock, self._fetching = Lock(), Lock()
+        self._builder: BatchBuilder | None = None
+        self._prefetcher: Prefetcher | None = None
+        self._evaluation: ArrayPipeline | None = None
+        self.change(options, make_plan(columns, rows, options, like))
+        warn_of_weakness(columns, cache.plan, self.plan)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_maker": None, "_stream": None, "_finalizer": None}
+        return {**vars(self), "_builder": None, "_prefetcher": None, "_finalizer": None}
 
     @property
-    def maker(self) -> Maker:
-        with self._lock:
-            if self._maker is None:
-                self._maker = Maker(self.store, self.order, self.options, self.labels, self.meter)
-                self._finalizer = close_with(self, self._maker)
-            return self._maker
+    def num_samples(self) -> int:
+        return len(self.rows)
 
-    def batch(self, point: Point, remaining: int) -> Batch:
-        """The batch at `point`, from a stream that goes on for `remaining` batches, or by itself if that is 0."""
-        began = time.perf_counter()
-        number, offset, _ = point
-        if not remaining:
-            maker = self.maker
-            batch = maker.read_one(number, offset, idle_parts(maker, number, offset))
-            return maker.finish(number, offset, batch, maker.processes())
-        with self._serving:
+    # Other views
+
+    def view(
+        self, *, rows: Rows | None = None, like: BatchPlan | None = None, **changes: Any
+    ) -> "ArrayPipeline":
+        """A pipeline over other rows or with other options. It shares the caches, unless `memory` differs."""
+        options = replace(self.options, **changes)
+        columns = self.columns.with_padding(options.pad_to is not None)
+        cache = self.cache if options.memory == self.options.memory else RowCache(columns, options.memory)
+        labels = labels_for(columns, options) if "class_names" in changes else self.labels
+        if like is None and rows is None and changes.get("shuffle") is not False:
+            like = self.plan
+        return ArrayPipeline(columns, cache, self.rows if rows is None else rows, labels, options, like)
+
+    def for_evaluation(self, steps: int | None) -> "ArrayPipeline":
+        # Kept, so that worker processes for validation start once too.
+        self._evaluation = self._evaluation or self.view(**EVALUATION)
+        self._evaluation.stop_prefetch()
+        return self._evaluation
+
+    def change(self, options: Options, plan: BatchPlan | None = None) -> None:
+        """Go on with other workers, and with another plan if one is given."""
+        self._stop_workers()
+        self.options, self._evaluation = options, None
+        if plan is not None:
+            self.plan, self.schedule = plan, plan.schedule
+
+    def shard(self, rank: int, world_size: int, point: Point) -> None:
+        """Become one rank's share, from `point` on."""
+        options = replace(self.options, rank=rank, world_size=world_size)
+        plan = make_plan(self.columns, self.rows, options, self.plan, self.plan.shuffle)
+        plan.check_resume(self.options.world_size, point)
+        self.change(options, plan)
+
+    # Batches
+
+    def prepare(self) -> None:
+        self.columns.check()
+        for buffer in self.cache.resident().values():
+            buffer.try_again()
+
+    def batch_rows(self, epoch: Epoch, index: int) -> np.ndarray:
+        return self.plan.batch_rows(*epoch.point(_in_range(epoch, index))[:2])
+
+    def fetch(self, epoch: Epoch, index: int, ahead: bool) -> Batch:
+        began, index = time.perf_counter(), _in_range(epoch, index)
+        number, offset, _ = epoch.point(index)
+        if not ahead:
+            builder = self._started_builder()
+            batch = builder.read_one(number, offset, idle_windows(builder, number, offset))
+            return builder.transform(number, offset, batch, builder.workers.processes())
+        with self._fetching:
             # Taken out while in use: after an error or an interrupt, its queues are not to be trusted.
-            stream, self._stream = self._stream, None
-            due = offset, number, os.getpid(), self._maker
-            if stream is None or (stream.offset, stream.pass_number, stream.process, stream.maker) != due:
-                if stream is not None:
-                    stream.close()
-                stream = Stream(self.maker, number, offset)
+            prefetcher, self._prefetcher = self._prefetcher, None
+            if prefetcher is None or not prefetcher.is_at(self._builder, number, offset):
+                if prefetcher is not None:
+                    prefetcher.close()
+                prefetcher = Prefetcher(self._started_builder(), number, offset)
             try:
-                batch = stream.next(remaining)
+                batch = prefetcher.next(epoch.length - index)
             except Exception:
-                stream.close()
-                if stream.maker is self._maker:
+                prefetcher.close()
+                if prefetcher.builder is self._builder:
                     raise
                 # Another thread closed the loader under this batch. As after any close, it opens again.
-                return self.batch(point, remaining)
+                return self.fetch(epoch, index, ahead)
             except BaseException:
-                stream.maker.replace_threads()
-                stream.close()
+                prefetcher.builder.readers.replace_threads()
+                prefetcher.builder.workers.replace_threads()
+                prefetcher.close()
                 raise
-            if stream.offset < stream.end:
-                self._stream = stream
-        self.meter.samples += self.order.schedule.size_at(offset)
-        self.meter.wait_s += time.perf_counter() - began
+            if prefetcher.offset < prefetcher.end:
+                self._prefetcher = prefetcher
+        self.stats.samples += self.schedule.size_at(offset)
+        self.stats.wait_s += time.perf_counter() - began
         return batch
 
-    def rest(self) -> None:
-        # No lock: another thread may be waiting for a batch under it.
-        stream, self._stream = self._stream, None
-        if stream is not None:
-            stream.close()
-
-    def close(self) -> None:
-        self.rest()
+    def _started_builder(self) -> BatchBuilder:
         with self._lock:
-            maker, self._maker = self._maker, None
-            if maker is None:
+            if self._builder is None:
+                self._builder = BatchBuilder(
+                    self.columns, self.cache, self.plan, self.labels, self.options, self.stats
+                )
+                self._finalizer = close_with(self, self._builder)
+            return self._builder
+
+    def stop_prefetch(self) -> None:
+        # No lock: another thread may be waiting for a batch under it.
+        prefetcher, self._prefetcher = self._prefetcher, None
+        if prefetcher is not None:
+            prefetcher.close()
+
+    def _stop_workers(self) -> None:
+        self.stop_prefetch()
+        with self._lock:
+            builder, self._builder = self._builder, None
+            if builder is None:
                 return
             self._finalizer.detach()
-        maker.close()
+        builder.close()
 
-    def change(self, options: Options, shuffle: Shuffle | None = None, order: Order | None = None) -> None:
-        """Go on from the same place with other workers or, given an order, with another shuffle."""
-        self.close()
-        self.options, self.shuffle, self.order = options, shuffle or self.shuffle, order or self.order
+    def close(self) -> None:
+        """End the workers, free the caches and close the files."""
+        self._stop_workers()
+        if self._evaluation is not None:
+            self._evaluation.close()
+        self.cache.clear()
+        self.columns.close()
+
+    # State
 
     @cached_property
     def _described_rows(self) -> dict[str, Any]:
-        return states.describe_rows(self.rows, self.balance)
+        return states.describe_rows(self.rows)
 
-    def describe(self, *, saving: bool = True) -> dict[str, Any]:
+    def _describe(self, *, saving: bool) -> dict[str, Any]:
+        data = states.describe_data(self.columns, self.cache.blocks, saving=saving)
         return {
-            "data": states.describe_data(self.store, saving=saving),
-            "rows": self._described_rows,
-            "class_names": None if self.labels is None else list(self.labels.names),
-            "options": states.describe_options(self.options),
-            "shuffle": {**self.shuffle._asdict(), "blocks": _blocks(self.order)},
+            "data": data,
+            **states.describe_view(self._described_rows, self.plan, self.labels, self.options),
         }
 
-    def load(self, state: Any, *, steps: tuple[int | None, ...] = ()) -> None:
-        """Seek to `state`. If `steps` is given, its epochs must have had that length."""
-        shuffle, progress = states.read_state(state, self.progress)
-        found = states.differences(state, self.describe(saving=False), self.store)
-        free = self.options.shuffle is True and {shuffle.kind, self.shuffle.kind} <= {"global", "window"}
-        if not found and shuffle.kind != self.shuffle.kind and not free:
-            found.append(f"the shuffle was {shuffle.kind!r} and is now {self.shuffle.kind!r}")
-        if not found and steps and progress.steps not in steps:
-            found.append(f"steps_per_epoch was {progress.steps} and is now {steps[0]}")
-        order = self.order
-        if not found and shuffle != self.shuffle:
-            order = make_order(self.store, self.rows, self.balance, self.options, shuffle)
-        if not found and state["shuffle"].get("blocks") != _blocks(order):
+    def write_state(self, epoch: Epoch, count: int, committed: int) -> dict[str, Any]:
+        return states.write_state(self._describe(saving=True), epoch, count)
+
+    def read_state(self, state: Any, steps: Collection[int | None] | None) -> Epoch:
+        saved, epoch = states.read_state(state, self.schedule)
+        found, plan = states.differences(state, self._describe(saving=False), self.columns), self.plan
+        # Under shuffle=True the choice was ours, so the state's stands.
+        free = self.options.shuffle is True and {saved.kind, plan.shuffle.kind} <= {"global", "window"}
+        if not found and saved.kind != plan.shuffle.kind and not free:
+            found.append(f"the shuffle was {saved.kind!r} and is now {plan.shuffle.kind!r}")
+        if not found and steps and epoch.steps not in steps:
+            found.append(f"steps_per_epoch was {epoch.steps} and is now {next(iter(steps))}")
+        if not found and saved != plan.shuffle:
+            plan = make_plan(self.columns, self.rows, self.options, plan, saved)
+        if not found and state["shuffle"].get("blocks") != plan.describe().get("blocks"):
             found.append("the files are now in chunks of another size, which changes the shuffle")
         if found:
             raise DataError(
                 f"This state does not belong to this loader: {'; '.join(found)}. Build the loader as it was "
                 "when the state was saved, or start afresh."
             )
-        _check_ranks(order, state["options"].get("world_size"), progress.anchor)
-        self.rest()
-        if order is not self.order:
-            self.change(self.options, shuffle, order)
-            warn_of_weakness(self.store, order, shuffle)
-        self.progress = progress
-
-    def shard(self, rank: int, world_size: int) -> None:
-        """Become one rank's share, at the same position."""
-        options = replace(self.options, rank=rank, world_size=world_size)
-        order = make_order(self.store, self.rows, self.balance, options, self.shuffle)
-        progress = self.progress.next_epoch() if self.progress.batch >= len(self.progress) else self.progress
-        _check_ranks(order, self.options.world_size, progress.anchor)
-        self.change(options, None, order)
-        self.progress = replace(progress, schedule=order.schedule, batch=progress.first)
+        plan.check_resume(state["options"].get("world_size"), epoch.anchor)
+        self.stop_prefetch()
+        if plan is not self.plan:
+            self.change(self.options, plan)
+            warn_of_weakness(self.columns, self.cache.plan, plan)
+        return replace(epoch, schedule=self.schedule)
 
 
-def _blocks(order: Order) -> str | None:
-    return states.digest([order.edges.astype(np.int64)]) if isinstance(order, WindowShuffle) else None
+def labels_for(columns: Columns, options: Options) -> Labels | None:
+    return None if options.class_names is None else Labels(columns.y, options.class_names)
 
 
-def _check_ranks(order: Order, before: Any, point: Point) -> None:
-    if isinstance(order, WindowShuffle) and point.offset and before != order.schedule.world_size:
-        raise DataError(
-            f"This pass of a window shuffle began with world_size={before}, and cannot go on with "
-            f"{order.schedule.world_size}: each rank was given blocks of its own. Finish the pass with "
-            f'{before}, resume from a state saved between passes, or use shuffle="global".'
-        )
+def pipeline_of(loader: Any) -> ArrayPipeline:
+    """The pipeline of a `Loader`."""
+    pipeline = cursor_of(loader).pipeline
+    assert isinstance(pipeline, ArrayPipeline)
+    return pipeline
 
 
-class RunCourse:
-    """A run in epochs of `steps` batches (None: a pass). `course.Course` says what each method does."""
-
-    def __init__(self, run: Run, steps: int | None) -> None:
-        self.run, self.steps, self.meter = run, steps, run.meter
-
-    @property
-    def _progress(self) -> Progress:
-        return self.run.progress.counted_in(self.steps)
-
-    @property
-    def epoch(self) -> int:
-        return self._progress.epoch
-
-    @property
-    def first(self) -> int:
-        return self._progress.first
-
-    @property
-    def unused(self) -> bool:
-        progress = self._progress
-        return progress.unused and progress.batch < len(progress)
-
-    def __len__(self) -> int:
-        return len(self._progress)
-
-    def begin(self) -> None:
-        self.run.store.check()
-        progress = self._progress
-        if progress.batch >= len(progress):
-            progress = progress.next_epoch()
-        progress.batch = progress.first
-        self.run.progress = progress
-
-    def _locate(self, index: int) -> tuple[Point, int]:
-        """Where a batch lies, and how many are left in the epoch from there."""
-        progress = self._progress
-        count = len(progress)
-        if not -count <= index < count:
-            raise IndexError(f"Batch {index} is out of range: this epoch has {count:,} batches.")
-        return progress.point(index % count), count - index % count
-
-    def batch(self, index: int, *, ahead: bool = False) -> Batch:
-        point, remaining = self._locate(index)
-        return self.run.batch(point, remaining if ahead else 0)
-
-    def indices(self, index: int) -> np.ndarray:
-        return self.run.maker.rows(*self._locate(index)[0][:2])
-
-    def served(self, count: int) -> None:
-        progress = self.run.progress = self._progress
-        progress.batch = count
-
-    def next_epoch(self) -> None:
-        self.run.progress = self._progress.next_epoch()
-
-    def set_epoch(self, epoch: int) -> None:
-        self.run.rest()
-        self.run.progress = self._progress.at_epoch(epoch)
-
-    def state(self, count: int | None = None) -> dict[str, Any]:
-        progress = self._progress
-        return states.write_state(self.run.describe(), progress, progress.batch if count is None else count)
-
-    def load_state(self, state: dict[str, Any]) -> None:
-        self.run.load(state, steps=(self.steps,))
-
-    def rest(self) -> None:
-        self.run.rest()
+def _in_range(epoch: Epoch, index: int) -> int:
+    if not -epoch.length <= index < epoch.length:
+        raise IndexError(f"Batch {index} is out of range: this epoch has {epoch.length:,} batches.")
+    return index % epoch.length

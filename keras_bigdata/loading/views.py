@@ -3,40 +3,38 @@
 import math
 import numbers
 import os
-from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from keras_bigdata.arrays.disk_array import DiskArray
+from keras_bigdata.base.arguments import whole
+from keras_bigdata.base.errors import listed
+from keras_bigdata.base.rows import Rows, ascending, select
+from keras_bigdata.data.labels import class_output, classes_of, read_codes
+from keras_bigdata.data.split_table import read_split, write_split
 from keras_bigdata.data.splits import Division
-from keras_bigdata.data.labels import Labels, class_output, classes_of, listing, read_codes
-from keras_bigdata.loading.options import whole
-from keras_bigdata.data.split_table import read_split
-from keras_bigdata.data.columns import Store
-from keras_bigdata.order.balance import Balance
-from keras_bigdata.order.shares import apportion, exact_shares
-from keras_bigdata.base.rows import Rows, ascending, count_codes, select
+from keras_bigdata.loading.cursor import Cursor
+from keras_bigdata.loading.options import EVALUATION
+from keras_bigdata.loading.pipeline import ArrayPipeline, pipeline_of
+from keras_bigdata.order.balance import Balance, BalancedShuffle
+from keras_bigdata.order.splits import apportion, exact_shares
 
-MEASURING: dict[str, Any] = {
-    "shuffle": False,
-    "augment": None,
-    "drop_remainder": False,
-    "steps_per_epoch": None,
-    "mix_files": None,
-}
+View = TypeVar("View")
+
+
+def view_of(loader: View, pipeline: ArrayPipeline, cursor: Cursor | None = None) -> View:
+    """A loader of the same class, with the same attributes, over another pipeline and at its start."""
+    view = object.__new__(type(loader))
+    cursor = Cursor(pipeline, pipeline.options.steps_per_epoch) if cursor is None else cursor
+    vars(view).update(vars(loader), _kbd_cursor=cursor)
+    return view
 
 
 class Views:
     """The part of `Loader` that makes splits, folds and balanced views. It reads labels, never samples."""
-
-    _data: Store
-    _rows: Rows
-    _balance: Balance | None
-    _labels: Labels | None
-    _view: Callable[..., Self]
 
     @property
     def class_names(self) -> list[Any] | None:
@@ -45,7 +43,8 @@ class Views:
         >>> kbd.Loader(x, ["dog", "cat", "dog"], class_names="infer").class_names
         ['cat', 'dog']
         """
-        return None if self._labels is None else list(self._labels.names)
+        labels = pipeline_of(self).labels
+        return None if labels is None else list(labels.names)
 
     def split(
         self,
@@ -57,7 +56,7 @@ class Views:
         gap: int = 0,
         seed: int = 0,
     ) -> tuple[Self, ...]:
-        """Divide the rows into parts. The first keeps every option; the others are for measuring.
+        """Divide the rows into parts. The first keeps every option; the others are for evaluation.
 
         `stratify=True` gives each part its share of every class; an array stratifies by other values.
         `groups` is "file" or an id for each row, and keeps each group in one part. `shuffle=False` cuts in
@@ -85,8 +84,10 @@ class Views:
         ...     scores.append(make_model().fit(train, validation_data=val))
         """
         k, seed = whole("k", k, 2), whole("seed", seed, 0)
-        if k > len(self._rows):
-            raise ValueError(f"k={k} folds need as many rows, and this loader has {len(self._rows):,}.")
+        if k > len(pipeline_of(self).rows):
+            raise ValueError(
+                f"k={k} folds need as many rows, and this loader has {len(pipeline_of(self).rows):,}."
+            )
         division = self._division()
         parts = division.parts([Fraction(1, k)] * k, self._strata(stratify), groups, seed=seed)
         rows = division.rows
@@ -98,13 +99,13 @@ class Views:
     def split_by(self, csv: str | os.PathLike[str]) -> dict[str, Self]:
         """Divide the rows as a table with the columns `file`, `split` and optionally `row` says.
 
-        The keys are the parts' names in lower case. "train" keeps every option; the others are for measuring.
+        The keys are the parts' names in lower case. "train" keeps every option; the others are for evaluation.
 
         >>> parts = loader.split_by("splits.csv")
         >>> model.fit(parts["train"], validation_data=parts["val"])
         """
         division = self._division()
-        names, parts = read_split(csv, self._data.lead, division.rows)
+        names, parts = read_split(csv, pipeline_of(self).columns.primary, division.rows)
         division.refuse_overlap(parts, f"Give whole files to each part in {os.fspath(csv)}, or leave a gap.")
         chosen = {name: select(division.rows, parts == part) for part, name in enumerate(names)}
         return {name: self._part(rows, name == "train") for name, rows in chosen.items() if len(rows)}
@@ -116,7 +117,7 @@ class Views:
 
         >>> model.fit(train.balanced({"normal": 3, "fraud": 1}), validation_data=val)
         """
-        rows = ascending(self._rows)
+        rows = ascending(pipeline_of(self).rows)
         found, codes = self._classes(rows, "balanced()")
         weights = [1.0] * len(found) if shares is None else _weights(shares, found, self.class_names)
         draws = apportion(len(rows), exact_shares(weights))
@@ -124,31 +125,31 @@ class Views:
             raise ValueError(
                 f"shares={shares!r} gives a class less than one of {len(rows):,} rows. Raise it."
             )
-        return self._view(balance=Balance(rows, codes, draws))
+        pipeline = pipeline_of(self)
+        plan = BalancedShuffle(Balance(rows, codes, draws), pipeline.schedule, pipeline.options.seed)
+        return view_of(self, pipeline.view(like=plan))
 
     def class_weights(self) -> dict[Any, float]:
         """For `fit(class_weight=)`: rows / (classes x rows of the class), for each class that a pass serves.
 
         >>> model.fit(train, class_weight=train.class_weights())
         """
-        rows = ascending(self._rows)
+        rows = ascending(pipeline_of(self).rows)
         found, codes = self._classes(rows, "class_weights()")
-        counts = count_codes(codes)
-        if self._balance is not None:
-            # The classes may have been renumbered by with_options since the draws were set.
-            places = [bisect_left(rows, row) for row in self._balance.first_rows().tolist()]
-            counts[codes[places]] = self._balance.draws
+        counts = pipeline_of(self).plan.class_counts(rows, codes)
         served = {label: count for label, count in zip(found, counts.tolist(), strict=True) if count}
         return {label: len(codes) / (len(served) * count) for label, count in served.items()}
 
     def _classes(self, rows: Rows, purpose: str) -> tuple[list[Any], np.ndarray]:
         """The classes in `rows`, as batches have them, and each row's place among those."""
-        reader = classes_of if self._labels is None else self._labels.encode
+        labels = pipeline_of(self).labels
+        reader = classes_of if labels is None else labels.encode
         found, codes = read_codes(self._class_output(purpose), rows, reader)
         return found.tolist(), codes
 
     def _class_output(self, purpose: str) -> DiskArray:
-        return class_output(self._data.y, purpose) if self._labels is None else self._labels.array
+        pipeline = pipeline_of(self)
+        return class_output(pipeline.columns.y, purpose) if pipeline.labels is None else pipeline.labels.array
 
     def _strata(self, stratify: Any) -> Any:
         if stratify is None or isinstance(stratify, bool | np.bool_):
@@ -156,15 +157,32 @@ class Views:
         return stratify
 
     def _division(self) -> Division:
-        if self._balance is not None:
+        pipeline = pipeline_of(self)
+        if not pipeline.plan.serves_each_row_once:
+            kind = pipeline.plan.shuffle.kind
             raise ValueError(
-                "A balanced loader repeats rows, which a split would leak from one part into another. "
-                "Split first, then call balanced() on the training part."
+                f"A {kind} loader repeats rows, which a split would leak from one part into another. "
+                f"Split first, then call {kind}() on the training part."
             )
-        return Division(self._data.lead, list(self._data.arrays.values()), self._rows)
+        return Division(pipeline.columns.primary, list(pipeline.columns.arrays.values()), pipeline.rows)
 
     def _part(self, rows: Rows, training: bool) -> Self:
-        return self._view(rows=rows, **({} if training else MEASURING))
+        return view_of(self, pipeline_of(self).view(rows=rows, **({} if training else EVALUATION)))
+
+
+def save_split(path: str | os.PathLike[str], /, **parts: Any) -> None:
+    """Write the parts of a split as the table that `Loader.split_by` reads.
+
+    There is a line for each file if no file is divided, and otherwise for each row. Names are relative
+    to the folder that holds all the files, so the table stays true when they move.
+
+    >>> train, val = loader.split([0.9, 0.1])
+    >>> kbd.save_split("splits.csv", train=train, val=val)
+    """
+    if not parts or not all(isinstance(part, Views) for part in parts.values()):
+        raise TypeError("save_split takes loaders by name, as in save_split(path, train=train, val=val).")
+    pipelines = {name: pipeline_of(part) for name, part in parts.items()}
+    write_split(path, {name: (each.columns.primary, each.rows) for name, each in pipelines.items()})
 
 
 def _fractions(fractions: Any) -> list[Fraction]:
@@ -196,7 +214,7 @@ def _weights(shares: Any, found: list[Any], names: list[Any] | None) -> list[flo
     if not {label for label, share in given.items() if share} <= set(found) <= set(given):
         present = found if names is None else [names[label] for label in found]
         raise ValueError(
-            f"shares={shares!r} does not match the classes in these rows: {listing(present)}. "
+            f"shares={shares!r} does not match the classes in these rows: {listed(present, 10)}. "
             "Give a share for each of them and no other; 0 leaves a class out."
         )
     return [float(given[label]) for label in found]

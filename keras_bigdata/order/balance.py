@@ -1,14 +1,16 @@
 """Passes in which the classes come in chosen shares."""
 
 import hashlib
+from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from keras_bigdata.order.permutation import derive, permute
-from keras_bigdata.base.rows import Rows, at, count_codes, shuffled, slices, smallest_type, take_turns
+from keras_bigdata.base.rows import Rows, at, count_codes, slices, smallest_type, take_turns
+from keras_bigdata.order.permutation import derive, permute, shuffled
+from keras_bigdata.order.plans import BatchPlan, Schedule, Shuffle
 
 
 class Balance:
@@ -68,3 +70,34 @@ class Balance:
                 places = (start + first + shuffled(run, end - first, key)) % size
                 lap[first:end][run] = members[permute(places, size, derive("ring", seed, label))]
         return lap
+
+
+class BalancedShuffle(BatchPlan):
+    """The passes that a `Balance` draws."""
+
+    shuffle = Shuffle("balanced")
+    serves_each_row_once = False
+
+    def __init__(self, balance: Balance, schedule: Schedule, seed: int) -> None:
+        super().__init__(schedule)
+        self._balance, self._seed = balance, seed
+        self._latest: tuple[int, np.ndarray] | None = None
+
+    def rows(self, pass_number: int, start: int, stop: int) -> np.ndarray:
+        latest = self._latest
+        if latest is None or latest[0] != pass_number:
+            latest = self._latest = pass_number, self._balance.rows(self._seed, pass_number)
+        return at(latest[1], self.schedule.places(start, stop))
+
+    def for_view(self, schedule: Schedule, seed: int) -> BatchPlan:
+        return BalancedShuffle(self._balance, schedule, seed)
+
+    def describe(self) -> dict[str, Any]:
+        return {"balance": self._balance.describe()}
+
+    def class_counts(self, rows: Rows, classes: np.ndarray) -> np.ndarray:
+        counts = count_codes(classes)
+        # The classes may have been renumbered by with_options since the draws were set.
+        places = [bisect_left(rows, row) for row in self._balance.first_rows().tolist()]
+        counts[classes[places]] = self._balance.draws
+        return counts

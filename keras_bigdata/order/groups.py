@@ -10,9 +10,9 @@ from fractions import Fraction
 
 import numpy as np
 
-from keras_bigdata.order.permutation import derive, permutation
-from keras_bigdata.order.shares import apportion, quotas
 from keras_bigdata.base.rows import count_codes, slices, smallest_type
+from keras_bigdata.order.permutation import derive, permutation
+from keras_bigdata.order.splits import apportion, quotas
 
 #: Groups that are compared with one another at a time.
 _HAND = 128

@@ -67,3 +67,8 @@ def _shifted(half: np.ndarray, other: np.ndarray, key: np.uint64, size: np.uint6
     total = half + ((mixed >> bits) * size >> bits)
     # Where total < size the difference wraps round to a huge number, so this is total % size.
     return np.minimum(total, total - size)
+
+
+def shuffled(run: slice, count: int, key: int) -> np.ndarray:
+    """One run of the permutation of `count` items that `key` gives."""
+    return permute(np.arange(run.start, run.stop, dtype=np.int64), count, key)

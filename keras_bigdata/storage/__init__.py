@@ -1,1 +1,1 @@
-"""Open files, positional reads, caches and buffers."""
+"""Byte sources and where they lie; retries, caches and buffers."""

@@ -69,3 +69,7 @@ class BlockCache:
         with self._lock:
             self._blocks.clear()
             self.size = 0
+
+
+#: For reads that come to each block once.
+NO_CACHE = BlockCache(0)

@@ -1,38 +1,95 @@
-"""A source file, read by position and watched for changes."""
+"""A file on a local or mounted drive, read by position and watched for changes."""
 
 import errno
 import io
 import os
 import stat
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
-from keras_bigdata.storage import native
-from keras_bigdata.storage.descriptors import Descriptor
 from keras_bigdata.base.errors import DataError
+from keras_bigdata.base.forks import Lock
+from keras_bigdata.storage import native
 from keras_bigdata.storage.retries import retrying
-from keras_bigdata.storage.tally import tally
+from keras_bigdata.storage.source import ByteSource, bytes_of
+from keras_bigdata.storage.stats import io_stats
 
-__all__ = ["File", "bytes_of", "retrying"]
-
-
-def bytes_of(buffer: Any) -> memoryview:
-    """The bytes of a C-ordered array of any dtype, or of any other buffer, without a copy."""
-    if isinstance(buffer, np.ndarray):
-        if not buffer.flags.c_contiguous:
-            raise ValueError("Reads need a C-ordered array to fill.")
-        return buffer.reshape(-1).view(np.uint8).data if buffer.nbytes else memoryview(bytearray())
-    return memoryview(buffer).cast("B")
+_MOST_KEPT = 8192
+_HINT_BYTES = 512 * 1024
+_kept: set[int] = set()
+_seeking = Lock()
 
 
-class File:
-    """A file as it was when this was made. A read gives those bytes or raises DataError.
+def _allowance() -> int:
+    if sys.platform == "win32":
+        return 256
+    import resource
 
-    `watch=False` is for a file that its owner may go on writing.
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return _MOST_KEPT if soft < 0 else min(soft // 3, _MOST_KEPT)
+
+
+def descriptors_left() -> int:
+    """How many more descriptors may stay open. Files past that are opened for each visit.
+
+    A shuffle visits all files equally often, so evicting one descriptor for another would gain nothing.
     """
+    return _allowance() - len(_kept)
+
+
+class Descriptor:
+    """A read-only descriptor that closes when the last reader lets go of it, never under one."""
+
+    number = -1
+
+    def __init__(self, path: str, flags: int = 0) -> None:
+        self.number = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0) | flags)
+
+    def keep(self) -> bool:
+        """Ask to count among those that stay open."""
+        if descriptors_left() > 0:
+            _kept.add(self.number)
+        return self.number in _kept
+
+    def read(self, offset: int, view: memoryview) -> int:
+        """One positional read, which may come up short."""
+        view = view[: 1 << 30]
+        if hasattr(os, "preadv"):
+            return os.preadv(self.number, [view], offset)
+        with _seeking, io.FileIO(self.number, closefd=False) as file:
+            file.seek(offset)
+            return file.readinto(view) or 0
+
+    def read_cached(self, offset: int, view: memoryview) -> int:
+        """Read what needs no wait for the disk; 0 where the system cannot tell."""
+        try:
+            return os.preadv(self.number, [view], offset, os.RWF_NOWAIT)
+        except (AttributeError, NotImplementedError, OSError):
+            return 0
+
+    def hint(self, offset: int, size: int) -> None:
+        """Have the disk start on a range. The kernel cuts a long hint short, so it goes in pieces."""
+        if hasattr(os, "posix_fadvise"):
+            for start in range(offset, offset + size, _HINT_BYTES):
+                length = min(_HINT_BYTES, offset + size - start)
+                os.posix_fadvise(self.number, start, length, os.POSIX_FADV_WILLNEED)
+
+    # The defaults outlive the module's globals when the interpreter shuts down.
+    def __del__(self, close: object = os.close, kept: set[int] = _kept) -> None:
+        if self.number >= 0 and callable(close):
+            kept.discard(self.number)
+            try:  # noqa: SIM105
+                close(self.number)
+            except OSError:
+                pass
+
+
+class LocalFile(ByteSource):
+    """`watch=False` is for a file that its owner may go on writing."""
 
     def __init__(self, path: str | os.PathLike[str], *, watch: bool = True) -> None:
         self.path = os.fspath(path)
@@ -69,8 +126,11 @@ class File:
         """What the C module compares after a read."""
         return self.size if self.watch else -1, self._mtime_ns, self._linked
 
+    @property
+    def version(self) -> Hashable | None:
+        return self.stamp() if self.watch else None
+
     def check(self) -> None:
-        """Raise DataError if the path no longer leads to the file that was opened."""
         if self.watch:
             self._compare(retrying(self.path, lambda: os.stat(self.location)))
 
@@ -104,7 +164,7 @@ class File:
 
         began = time.perf_counter()
         retrying(self.path, attempt, self.close)
-        totals = tally()
+        totals = io_stats()
         totals.read_s += time.perf_counter() - began
         totals.bytes_read += size
 
@@ -117,26 +177,12 @@ class File:
                 raise OSError(errno.EIO, f"the read at byte {offset:,} came back empty")
             offset, view = offset + count, view[count:]
 
-    def _require(self, offset: int, size: int) -> None:
-        if offset < 0 or size < 0 or offset + size > self.size:
-            raise DataError(
-                f"{self.path} has {self.size:,} bytes, but its data should reach byte {offset + size:,}. "
-                "It is truncated or damaged: copy or download it again."
-            )
-
-    def read(self, offset: int, size: int) -> bytearray:
-        self._require(offset, size)
-        data = bytearray(size)
-        self.read_into(offset, data)
-        return data
-
     def read_into(self, offset: int, out: Any) -> None:
         view = bytes_of(out)
         self._require(offset, view.nbytes)
         self.visit(view.nbytes, lambda descriptor: self.fill(descriptor, offset, view))
 
-    def gather(self, offsets: np.ndarray, sizes: np.ndarray | int, out: Any) -> None:
-        """Read many ranges, back to back, into the start of `out`."""
+    def read_ranges(self, offsets: np.ndarray, sizes: np.ndarray | int, out: Any) -> None:
         starts = np.ascontiguousarray(offsets, np.int64)
         if not len(starts):
             return
@@ -161,10 +207,6 @@ class File:
             raise ValueError(f"{total} bytes do not fit a buffer of {view.nbytes}.")
         self.visit(total, action)
 
-    def stream(self) -> io.BufferedReader:
-        """A file object with a position of its own, for parsers."""
-        return io.BufferedReader(_Stream(self))
-
 
 def start_reads(descriptor: Descriptor, ranges: list[tuple[int, memoryview]]) -> list[tuple[int, memoryview]]:
     """Fill the ranges that are cached, ask the disk for the others, and return what is left of those."""
@@ -175,29 +217,3 @@ def start_reads(descriptor: Descriptor, ranges: list[tuple[int, memoryview]]) ->
             descriptor.hint(offset + count, view.nbytes - count)
             left.append((offset + count, view[count:]))
     return left
-
-
-class _Stream(io.RawIOBase):
-    def __init__(self, file: File) -> None:
-        self._file = file
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._file.size)[whence]
-        if position < 0:
-            raise OSError(errno.EINVAL, "negative position")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        view = bytes_of(buffer)[: max(self._file.size - self._position, 0)]
-        if view.nbytes:
-            self._file.read_into(self._position, view)
-        self._position += view.nbytes
-        return view.nbytes

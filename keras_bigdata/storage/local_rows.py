@@ -1,5 +1,6 @@
-"""Reading rows of one size from many files, straight into a batch."""
+"""Reading rows of one size from many local files, straight into a batch."""
 
+import errno
 import os
 import time
 from collections.abc import Sequence
@@ -8,26 +9,22 @@ from itertools import pairwise
 
 import numpy as np
 
-from keras_bigdata.storage import descriptors, native
-from keras_bigdata.storage.descriptors import Descriptor
-from keras_bigdata.storage.direct import BigReader
-from keras_bigdata.storage.local import File, bytes_of, start_reads
-from keras_bigdata.storage.tally import tally
+from keras_bigdata.storage import native
+from keras_bigdata.storage.buffers import PAGE, aligned
+from keras_bigdata.storage.local import Descriptor, LocalFile, descriptors_left, start_reads
+from keras_bigdata.storage.source import bytes_of
+from keras_bigdata.storage.stats import io_stats
 
 _BIG_ROW_BYTES = 1 << 20
-
-
-def copy_rows(values: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
-    """`out[:] = values[rows]`, for C-ordered arrays of one dtype and int64 rows that are in range."""
-    plain = native.module is not None and not out.dtype.hasobject
-    if not (plain and native.module.copy_rows(bytes_of(values), rows, bytes_of(out))):
-        np.take(values, rows, axis=0, out=out, mode="clip")
 
 
 class RowTable:
     """Where each row lies. A run is (file, number of rows, offset of the first, stride)."""
 
-    def __init__(self, runs: Sequence[tuple[File, int, int, int]], row_bytes: int) -> None:
+    def __init__(
+        self, runs: Sequence[tuple[LocalFile, int, int, int]], row_bytes: int, dtype: np.dtype
+    ) -> None:
+        self.dtype = dtype
         self._files = [run[0] for run in runs]
         counts, self._offsets, self._strides = np.array([run[1:] for run in runs], np.int64).T
         self._first_rows = np.cumsum(counts) - counts
@@ -60,7 +57,7 @@ class RowTable:
         self._read_in_python(wanted, view.nbytes)
 
     def _read_in_python(self, wanted: dict[int, list[tuple[int, memoryview]]], size: int) -> None:
-        began, totals, late = time.perf_counter(), tally(), []
+        began, totals, late = time.perf_counter(), io_stats(), []
         for run, ranges in wanted.items():
             file = self._files[run]
             try:
@@ -84,13 +81,13 @@ class RowTable:
         if not native.module.read_rows(opened[0], opened[1], rows, self._row_bytes, view):
             self._opened = None
             return False
-        totals = tally()
+        totals = io_stats()
         totals.read_s += time.perf_counter() - began
         totals.bytes_read += view.nbytes
         return True
 
     def _open(self) -> tuple[np.ndarray, bytes, list[Descriptor | None]]:
-        for file in [file for file in self._files if file.kept() is None][: max(descriptors.room(), 0)]:
+        for file in [file for file in self._files if file.kept() is None][: max(descriptors_left(), 0)]:
             # The read that needs this file will meet the fault again, and report it.
             with suppress(OSError):
                 file.descriptor()
@@ -106,9 +103,86 @@ class RowTable:
         return table, b"".join(names), held
 
 
-def _finish(file: File, ranges: list[tuple[int, memoryview]]) -> None:
+def _finish(file: LocalFile, ranges: list[tuple[int, memoryview]]) -> None:
     def action(descriptor: Descriptor) -> None:
         for offset, view in ranges:
             file.fill(descriptor, offset, view)
 
     file.visit(0, action)
+
+
+_BOUNCE_BYTES = 2 << 20
+_TRIAL_BYTES = 256 << 20
+_FAST_BYTES_PER_S = 500e6
+
+
+class BigReader:
+    """Reads ranges of a megabyte or more from data of `total` bytes.
+
+    A direct read leaves nothing in the page cache for the next pass. So it is used where the data
+    would not fit there anyway, or where the disk proves so fast that it hardly matters.
+    """
+
+    def __init__(self, total: int) -> None:
+        self._possible = hasattr(os, "O_DIRECT") and hasattr(os, "RWF_NOWAIT")
+        self._cacheable = (
+            self._possible and total < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2
+        )
+        self._bytes = 0
+        self._seconds = 0.0
+
+    def read(self, file: LocalFile, offset: int, view: memoryview) -> None:
+        def action(descriptor: Descriptor) -> None:
+            done = 0
+            if not self._cached(descriptor, offset, view):
+                if self._pays():
+                    done = self._read_direct(file, offset, view)
+                descriptor.hint(offset + done, view.nbytes - done)
+            file.fill(descriptor, offset + done, view[done:])
+
+        file.visit(view.nbytes, action)
+
+    def _pays(self) -> bool:
+        slow = self._bytes > _TRIAL_BYTES and self._bytes < self._seconds * _FAST_BYTES_PER_S
+        return self._possible and not (slow and self._cacheable)
+
+    def _cached(self, descriptor: Descriptor, offset: int, view: memoryview) -> bool:
+        if not self._possible:
+            return False
+        # Asking about a page fetches it, so a fixed spot would look cached on the next pass.
+        spot = offset + time.perf_counter_ns() * 2654435761 % view.nbytes
+        try:
+            return os.preadv(descriptor.number, [view[:1]], spot, os.RWF_NOWAIT) > 0
+        except (NotImplementedError, OSError) as error:
+            if getattr(error, "errno", errno.EOPNOTSUPP) == errno.EOPNOTSUPP:
+                self._possible = False
+            return False
+
+    def _read_direct(self, file: LocalFile, offset: int, view: memoryview) -> int:
+        """Read from the start of the range, and return how far that got; an ordinary read does the rest."""
+        began, done, size = time.perf_counter(), 0, view.nbytes
+        try:
+            descriptor = Descriptor(file.location, os.O_DIRECT)
+            if offset % PAGE == 0 and np.frombuffer(view, np.uint8).ctypes.data % PAGE == 0:
+                done = descriptor.read(offset, view[: size - size % PAGE])
+            if done < size:
+                bounce, target = aligned(_BOUNCE_BYTES), np.frombuffer(view, np.uint8)
+                while done < size:
+                    skip = (offset + done) % PAGE
+                    wanted = min(-(-(skip + size - done) // PAGE) * PAGE, _BOUNCE_BYTES)
+                    count = min(
+                        descriptor.read(offset + done - skip, bounce.data[:wanted]) - skip, size - done
+                    )
+                    if count <= 0:
+                        break
+                    target[done : done + count] = bounce[skip : skip + count]
+                    done += count
+            file.verify(descriptor)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            self._possible = False
+            return 0
+        self._bytes += done
+        self._seconds += time.perf_counter() - began
+        return done

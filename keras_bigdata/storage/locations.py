@@ -1,47 +1,42 @@
-"""From a path, a glob, a folder or a list of them to files in order."""
+"""Where data lies: the one place that lists folders, expands globs and opens files."""
 
 import glob
 import os
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
-from keras_bigdata.formats.container import listed
-from keras_bigdata.formats.csv import SUFFIXES as TABLE_SUFFIXES
-from keras_bigdata.base.errors import DataError
-from keras_bigdata.storage.local import retrying
-
-DATA_SUFFIXES = (
-    ".npy",
-    ".npz",
-    ".h5",
-    ".hdf5",
-    ".nc",
-    ".mat",
-    ".pkl",
-    ".dat",
-    ".bin",
-    ".raw",
-    *TABLE_SUFFIXES,
-)
+from keras_bigdata.base.errors import DataError, listed
+from keras_bigdata.storage.local import LocalFile
+from keras_bigdata.storage.retries import retrying
+from keras_bigdata.storage.source import ByteSource
 
 _DIGITS = re.compile(r"([0-9]+)")
 _LITTER = ("thumbs.db", "desktop.ini", "icon\r", "__macosx", "__pycache__", "_success")
 _NOTES = (
-    ".md",
-    ".rst",
-    ".txt",
-    ".json",
-    ".yaml",
-    ".yml",
-    ".toml",
-    ".log",
-    ".py",
-    ".ipynb",
-    ".pdf",
-    ".md5",
-    ".sha256",
+    *(".md", ".rst", ".txt", ".json", ".yaml", ".yml", ".toml"),
+    *(".log", ".py", ".ipynb", ".pdf", ".md5", ".sha256"),
 )
+
+
+def open_source(path: str | os.PathLike[str], *, watch: bool = True) -> ByteSource:
+    """The bytes at `path`. `watch=False` is for a file that its owner may go on writing."""
+    return LocalFile(path, watch=watch)
+
+
+def is_file(path: str) -> bool:
+    return os.path.isfile(os.path.expanduser(path))
+
+
+def is_folder(path: str) -> bool:
+    return os.path.isdir(os.path.expanduser(path))
+
+
+def stored_bytes(path: str) -> int:
+    """The size of a file, or of all the files below a folder."""
+    if not os.path.isdir(path):
+        return open_source(path).size
+    return sum(open_source(os.path.join(top, name)).size for top, _, names in os.walk(path) for name in names)
 
 
 def is_path(value: Any) -> bool:
@@ -59,37 +54,84 @@ def natural_key(name: str) -> tuple[list[Any], str]:
     return parts, name
 
 
-def expand(source: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> list[str]:
-    """The files that `source` names. A folder or a glob is sorted naturally; a list keeps its order."""
-    items: Any = [source] if is_path(source) else source
-    files = [path for item in items for path in _expand(os.path.expanduser(os.fsdecode(item)))]
-    if not files:
-        raise DataError("The list of files is empty. Check the pattern or the folder that it came from.")
-    return files
+class Lister(NamedTuple):
+    """Finds data files. What it must know of formats comes from their registry."""
 
+    #: The suffixes of files, such as tables of labels, that lie beside a folder's data without being part of it.
+    sidecars: tuple[str, ...]
+    #: Whether a folder is one item of data, to be listed as a file is and not entered.
+    is_container: Callable[[str], bool]
 
-def _expand(path: str) -> list[str]:
-    if os.path.isfile(path):
-        return [path]
-    if os.path.isdir(path):
-        return _in_folder(path)
-    if re.match(r"\w\w+://", path):
-        raise DataError(f"{path} is a URL. Download the data or mount its drive, and give that path.")
-    if not is_pattern(path):
-        try:
-            retrying(path, lambda: os.stat(path))
-        except DataError as error:
-            if not isinstance(error.__cause__, FileNotFoundError):
-                raise
-            raise DataError(f"{path} does not exist. Check the path. {_nearby(path)}") from None
-        return _in_folder(path) if os.path.isdir(path) else [path]
-    matches = sorted(_matches(path), key=natural_key)
-    if not matches:
-        raise DataError(f"No file matches {path}. Check the pattern. {_nearby(path)}")
-    files = [match for match in matches if not os.path.isdir(match)]
-    if files and os.path.basename(path) in ("*", "**", "*.*"):
-        files = _without_notes(files) or files
-    return files or [file for folder in matches for file in _in_folder(folder)]
+    def expand(self, source: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> list[str]:
+        """The files that `source` names. A folder or a glob is sorted naturally; a list keeps its order."""
+        items: Any = [source] if is_path(source) else source
+        files = [path for item in items for path in self._expand(os.path.expanduser(os.fsdecode(item)))]
+        if not files:
+            raise DataError("The list of files is empty. Check the pattern or the folder that it came from.")
+        return files
+
+    def sidecars_in(self, path: str) -> list[str]:
+        """The sidecar files of a folder, which `expand` leaves out where there are others."""
+        folder = os.path.expanduser(path)
+        names = sorted(os.listdir(folder)) if os.path.isdir(folder) and not self.is_container(folder) else []
+        return [
+            os.path.join(folder, n) for n in names if n.lower().endswith(self.sidecars) and n[0] not in ".~"
+        ]
+
+    def folders_below(self, top: str, unlistable: Callable[[str], object]) -> Iterator[str]:
+        """`top` and the folders below it, each once, without hidden ones and containers."""
+        seen = set()
+        for folder, inner, _ in os.walk(top, onerror=lambda e: unlistable(e.filename), followlinks=True):
+            if (real := os.path.realpath(folder)) in seen or self.is_container(folder):
+                inner.clear()
+                continue
+            seen.add(real)
+            inner[:] = sorted((name for name in inner if not name.startswith((".", "__"))), key=natural_key)
+            yield folder
+
+    def _expand(self, path: str) -> list[str]:
+        if os.path.isfile(path):
+            return [path]
+        if os.path.isdir(path):
+            return self._in_folder(path)
+        if re.match(r"\w\w+://", path):
+            raise DataError(f"{path} is a URL. Download the data or mount its drive, and give that path.")
+        if not is_pattern(path):
+            try:
+                retrying(path, lambda: os.stat(path))
+            except DataError as error:
+                if not isinstance(error.__cause__, FileNotFoundError):
+                    raise
+                raise DataError(f"{path} does not exist. Check the path. {_nearby(path)}") from None
+            return self._in_folder(path) if os.path.isdir(path) else [path]
+        matches = sorted(_matches(path), key=natural_key)
+        if not matches:
+            raise DataError(f"No file matches {path}. Check the pattern. {_nearby(path)}")
+        files = [match for match in matches if not os.path.isdir(match) or self.is_container(match)]
+        if files and os.path.basename(path) in ("*", "**", "*.*"):
+            files = self._without_notes(files) or files
+        return files or [file for folder in matches for file in self._in_folder(folder)]
+
+    def _in_folder(self, folder: str) -> list[str]:
+        """The data files directly in `folder`: not the system's litter, nor notes or sidecars."""
+        if self.is_container(folder):
+            return [folder]
+
+        def scan() -> list[tuple[str, bool]]:
+            with os.scandir(folder) as items:
+                return [(item.name, item.is_dir()) for item in items if not _is_litter(item.name)]
+
+        items, prefix = retrying(folder, scan), os.path.join(folder, "")
+        names = [name for name, inner in items if not inner or self.is_container(prefix + name)]
+        if not (names := self._without_notes(names)):
+            deeper = f"For those in its folders, give {os.path.join(folder, '*', '*')}"
+            hint = deeper if any(inner for _, inner in items) else "Check the path."
+            raise DataError(f"The folder {folder} has no data files. {hint}")
+        return [prefix + name for name in sorted(names, key=natural_key)]
+
+    def _without_notes(self, paths: list[str]) -> list[str]:
+        paths = [path for path in paths if not _is_note(os.path.basename(path).lower())]
+        return [path for path in paths if not path.lower().endswith(self.sidecars)] or paths
 
 
 def _matches(pattern: str) -> list[str]:
@@ -118,30 +160,6 @@ def _is_litter(path: str) -> bool:
     name = os.path.basename(path).lower()
     hidden = name.startswith((".", "~$")) or name.endswith("zone.identifier")
     return hidden or name in _LITTER or "__MACOSX" in path
-
-
-def _in_folder(folder: str) -> list[str]:
-    """The data files directly in `folder`: not the system's litter, nor notes or tables beside arrays."""
-
-    def scan() -> list[tuple[str, bool]]:
-        with os.scandir(folder) as items:
-            return [(item.name, item.is_dir()) for item in items if not _is_litter(item.name)]
-
-    items = retrying(folder, scan)
-    names = _without_notes([name for name, is_folder in items if not is_folder])
-    if not names:
-        inner = os.path.join(folder, "*", "*")
-        hint = (
-            f"For those in its folders, give {inner}" if any(flag for _, flag in items) else "Check the path."
-        )
-        raise DataError(f"The folder {folder} has no data files. {hint}")
-    prefix = os.path.join(folder, "")
-    return [prefix + name for name in sorted(names, key=natural_key)]
-
-
-def _without_notes(paths: list[str]) -> list[str]:
-    paths = [path for path in paths if not _is_note(os.path.basename(path).lower())]
-    return [path for path in paths if not path.lower().endswith(TABLE_SUFFIXES)] or paths
 
 
 def _is_note(name: str) -> bool:

@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from keras_bigdata.loading.cursor import following
-from keras_bigdata.training.distribution import course_for
+from keras_bigdata.loading.iteration import Batches, following
+from keras_bigdata.training.distribution import cursor_for
 
 
 class Call:
@@ -23,7 +23,8 @@ class Call:
         self.kind = kind
         self.initial_epoch = initial_epoch
         self.epochs = epochs
-        self.course = course_for(source, kind, steps)
+        self.cursor = cursor_for(source, kind, steps)
+        self._batches = Batches(source, self.cursor)
         self.first = self.step = self.length = 0
         self.model: Any = None
         self.last_logs: dict[str, Any] = {}
@@ -46,14 +47,13 @@ class Call:
 
     def start_at(self, epoch: int) -> None:
         """Get ready for a loop, in the given epoch if the source has not been used."""
-        if self.training and epoch and self.course.unused:
-            self.course.set_epoch(epoch)
-        self.course.begin()
-        self._measure()
+        if self.training and epoch and self.cursor.unused:
+            self.cursor.set_epoch(epoch)
+        self.cursor.begin()
+        self._count_steps()
 
-    def _measure(self) -> None:
-        with following(self.source, self.course):
-            self.length = len(self.source)
+    def _count_steps(self) -> None:
+        self.length = len(self._batches)
         if self._steps:
             self.length = self._steps if self.training else min(self._steps, self.length)
         if self.length < 1:
@@ -61,29 +61,29 @@ class Call:
                 f"{self.source!r} has no batches. Give it more samples or a smaller batch_size, "
                 "or turn drop_remainder off."
             )
-        self.first = self.step = min(self.course.first + self._beyond, self.length)
+        self.first = self.step = min(self.cursor.epoch.first + self._beyond, self.length)
 
     def state(self) -> dict[str, Any]:
         """The JSON-safe place after the steps trained so far."""
         if not self._inside:
-            return {"source": self.course.state(), "beyond": 0}
+            return {"source": self.cursor.state(), "beyond": 0}
         # The source is kept short of its last batch, or it would move on before the epoch's hooks have run.
-        count = min(self.step, len(self.course) - 1)
+        count = min(self.step, len(self.cursor) - 1)
         beyond = sys.maxsize if self.step == self.length else self.step - count
-        return {"source": self.course.state(count), "beyond": beyond}
+        return {"source": self.cursor.state(count), "beyond": beyond}
 
     def seek(self, state: dict[str, Any]) -> None:
         """Go on from a `state()`, or raise an error that names what differs."""
-        self.course.load_state(state["source"])
+        self.cursor.load_state(state["source"])
         self._beyond = state["beyond"]
         self.start_at(0)
 
     def begin_epoch(self, epoch: int) -> None:
         self.start_at(epoch)
         if self.training:
-            with following(self.source, self.course):
+            with following(self.source, self.cursor):
                 self.source.on_epoch_begin()
-            self._measure()
+            self._count_steps()
         self._inside = True
         self._beyond = 0
 
@@ -94,28 +94,27 @@ class Call:
             with self._reading:
                 if turn != self._turn:
                     return
-                with following(self.source, self.course):
-                    batch = self.source[index]
+                batch = self._batches[index]
             yield batch
 
     def trained(self, step: int) -> None:
         self.step = step
         # A subclass may make its epochs longer than ours.
-        self.course.served(min(step, len(self.course)))
+        self.cursor.commit(min(step, len(self.cursor)))
 
     def end_epoch(self) -> None:
         self._inside = False
-        epoch = self.course.epoch
-        with following(self.source, self.course):
+        epoch = self.cursor.epoch.number
+        with following(self.source, self.cursor):
             self.source.on_epoch_end()
-        if self.course.epoch == epoch:
-            self.course.next_epoch()
+        if self.cursor.epoch.number == epoch:
+            self.cursor.next_epoch()
 
-    def rest(self) -> None:
+    def stop_prefetch(self) -> None:
         """Stop everything that reads ahead for this call."""
         with self._reading:
             self._turn += 1
-            self.course.rest()
+            self.cursor.pipeline.stop_prefetch()
 
     def exit(self) -> None:
         while self.at_exit:

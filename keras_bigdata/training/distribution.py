@@ -1,7 +1,7 @@
-"""Sequences under several processes: sharded exactly once, and measured with every row counted once.
+"""Sequences under several processes: sharded exactly once, and evaluated with every row counted once.
 
 Ranks must take equal steps, which is why a shard repeats rows at a ragged end. A zero sample weight would
-hide those from the loss, but not from `metrics=`. So a measuring pass stops where the rows still divide
+hide those from the loss, but not from `metrics=`. So an evaluation pass stops where the rows still divide
 evenly. Every rank then runs the few that are left, and one copy's worth is added to the metrics' variables.
 Keras itself takes those variables to be sums when it combines replicas.
 """
@@ -12,15 +12,14 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_bigdata.bridges.engines import process_and_count
-from keras_bigdata.loading.cursor import Course
-from keras_bigdata.loading.loader import Loader
-from keras_bigdata.loading.pipeline import RunCourse
-from keras_bigdata.loading.views import MEASURING
-from keras_bigdata.order.schedule import Schedule
 from keras_bigdata.base.rows import Rows, at
-
-__all__ = ["course_for", "finish_measuring"]
+from keras_bigdata.bridges.engines import process_and_count
+from keras_bigdata.loading.cursor import Cursor, cursor_of
+from keras_bigdata.loading.loader import Loader
+from keras_bigdata.loading.options import EVALUATION
+from keras_bigdata.loading.pipeline import ArrayPipeline, pipeline_of
+from keras_bigdata.loading.views import view_of
+from keras_bigdata.order.plans import Schedule
 
 
 @dataclass
@@ -33,33 +32,46 @@ class _Ragged:
     is_everything: bool
 
 
-class _EvenCourse(RunCourse):
+class _EvenCursor(Cursor):
     ragged: _Ragged | None = None
 
 
-def course_for(source: Any, kind: str, steps: int | None) -> Course:
+def cursor_for(source: Any, kind: str, steps: int | None) -> Cursor:
     """The way through `source` that a "fit", "validation", "evaluate" or "predict" takes in this process."""
+    cursor = cursor_of(source)
+    pipeline = cursor.pipeline
+    if not isinstance(pipeline, ArrayPipeline):
+        if kind != "predict":
+            _share(source, (0, 1))
+        return (
+            cursor.in_epochs_of(steps)
+            if kind == "fit"
+            else cursor.for_evaluation(None if kind == "predict" else steps)
+        )
     if kind == "predict":
-        # Views copy the attribute, but not the run that it names.
-        if isinstance(source, Loader) and getattr(source, "_sharded_by_fit", None) is source._run:
-            return _measuring(source, source._rows)
-        return source._course(measuring=True)
-    rank, world_size = (0, 1) if hasattr(source, "_same_on_all_ranks") else _share(source)
+        return (
+            Cursor(_evaluation(pipeline, pipeline.rows))
+            if pipeline.sharded_by_fit
+            else cursor.for_evaluation()
+        )
+    own = pipeline.options.rank, pipeline.options.world_size
+    rank, world_size = (0, 1) if pipeline.same_on_all_ranks else _share(source, own)
     if kind == "fit":
-        if world_size > 1 and source._options.world_size == 1:
+        if (rank, world_size) != own:
             # In place, so that its position, its state and the callbacks that hold it follow the training.
-            source._become_shard(rank, world_size)
-            source._sharded_by_fit = source._run
-        return source._course(steps=steps)
+            (latest := cursor.as_last_used()).rewind()
+            pipeline.shard(rank, world_size, latest.epoch.anchor)
+            pipeline.sharded_by_fit = True
+        return cursor.in_epochs_of(steps)
     if world_size == 1:
-        return source._course(measuring=True, steps=steps)
+        return cursor.for_evaluation(steps)
     if _in_step():
         return _even(source, rank, world_size)
     # Nobody waits for this process, so it can simply leave its repeats out.
-    schedule = Schedule(len(source._rows), source._options.batch_size, False, rank, world_size)
+    schedule = Schedule(len(pipeline.rows), pipeline.options.batch_size, False, rank, world_size)
     places = schedule.places(0, schedule.rows)
     repeats = schedule.repeats_at((schedule.rows - 1) // schedule.step * schedule.step)
-    return _measuring(source, at(source._rows, places[: len(places) - repeats]))
+    return Cursor(_evaluation(pipeline, at(pipeline.rows, places[: len(places) - repeats])))
 
 
 def _distribution() -> Any:
@@ -72,8 +84,8 @@ def _distribution() -> Any:
     return distribution if count > 1 else None
 
 
-def _share(source: Any) -> tuple[int, int]:
-    own = (source._options.rank, source._options.world_size) if isinstance(source, Loader) else (0, 1)
+def _share(source: Any, own: tuple[int, int]) -> tuple[int, int]:
+    """The rank and world size that `source`, whose own are given, must have in this process."""
     distribution = _distribution()
     if distribution is None or not distribution.auto_shard_dataset:
         return own
@@ -103,34 +115,29 @@ def _in_step() -> bool:
     return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
 
 
-def _view(source: Loader, rows: Rows, **options: Any) -> Any:
-    changes: dict[str, Any] = {**MEASURING, "rank": 0, "world_size": 1, **options}
-    return source._view(rows=rows, **changes)
+def _evaluation(pipeline: ArrayPipeline, rows: Rows, **options: Any) -> ArrayPipeline:
+    return pipeline.view(rows=rows, **{**EVALUATION, "rank": 0, "world_size": 1, **options})
 
 
-def _measuring(source: Loader, rows: Rows, **options: Any) -> _EvenCourse:
-    return _EvenCourse(_view(source, rows, **options)._run, None)
-
-
-def _even(source: Loader, rank: int, world_size: int) -> Course:
+def _even(source: Loader, rank: int, world_size: int) -> Cursor:
     # JAX divides each process's batch again, among its devices.
     devices = max(getattr(_distribution(), "num_model_replicas", 1) // world_size, 1)
-    rows, copies = source._rows, world_size * devices
+    pipeline = pipeline_of(source)
+    rows, copies = pipeline.rows, world_size * devices
     even = len(rows) - len(rows) % copies
     # Keras cannot take a pass of no steps, so one row stands in and its result is thrown away.
-    course = _measuring(
-        source, rows[:even] if even else np.full(copies, rows[0]), rank=rank, world_size=world_size
-    )
+    shared = rows[:even] if even else np.full(copies, rows[0])
+    cursor = _EvenCursor(_evaluation(pipeline, shared, rank=rank, world_size=world_size))
     if even < len(rows):
-        left = _view(source, np.repeat(rows[even:], devices), workers=0, use_multiprocessing=False)
-        left._same_on_all_ranks = True
-        course.ragged = _Ragged(left, copies, rank, is_everything=not even)
-    return course
+        left = _evaluation(pipeline, np.repeat(rows[even:], devices), workers=0, use_multiprocessing=False)
+        left.same_on_all_ranks = True
+        cursor.ragged = _Ragged(view_of(source, left), copies, rank, is_everything=not even)
+    return cursor
 
 
-def finish_measuring(course: Course, model: Any) -> None:
-    """After the last step of a whole measuring pass: add the rows that `course_for` held back."""
-    ragged = getattr(course, "ragged", None)
+def finish_evaluation(cursor: Cursor, model: Any) -> None:
+    """After the last step of a whole evaluation pass: add the rows that `cursor_for` held back."""
+    ragged = getattr(cursor, "ragged", None)
     if ragged is None:
         return
     shared = keras.backend.backend() == "jax"

@@ -20,9 +20,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_bigdata.base.arguments import overridden
 from keras_bigdata.training import tf_feed
 from keras_bigdata.training.call import Call
-from keras_bigdata.training.distribution import finish_measuring
+from keras_bigdata.training.distribution import finish_evaluation
 
 ADAPTER_NAMES = ("py_dataset", "_get_iterator", "_standardize_batch", "_output_signature")
 ITERATOR_NAMES = ("_get_iterator", "catch_stop_iteration", "steps_per_epoch", "steps_per_execution")
@@ -30,10 +31,9 @@ FIT_LOCALS = ("self", "epoch_iterator", "callbacks", "epoch", "epochs", "initial
 
 
 class FitLink:
-    """Makes a `Source` that is a `keras.utils.Sequence` follow its own order under Keras. List it first."""
+    """Makes a loader or a flow that is a `keras.utils.Sequence` follow its own order under Keras. List it first."""
 
     _workers: Any
-    __getitem__: Callable[..., Any]
 
     @property
     def workers(self) -> Any:
@@ -61,8 +61,7 @@ class FitLink:
     @property
     def _shapes_may_vary(self) -> bool:
         """Whether a later batch may differ from the first in more than its number of samples."""
-        ours = self.__getitem__.__module__.startswith("keras_bigdata.")
-        return getattr(self, "_varying_lengths", False) or not ours
+        return overridden(self, "__getitem__")
 
 
 def _is_keras(frame: FrameType) -> bool:
@@ -112,7 +111,7 @@ def _take_over(source: Any, adapter: Any, iterator: Any, kind: str, names: dict[
     standardize = functools.partial(type(adapter)._standardize_batch, weakref.proxy(adapter))
     adapter.py_dataset = _StandIn(call)
     adapter._get_iterator = lambda: (standardize(batch) for batch in call.batches())
-    # Sharding is the course's job: Keras would stride the batches without evening the counts.
+    # Sharding is the cursor's job: Keras would stride the batches without evening the counts.
     adapter._num_data_shards, adapter._data_shard_id = 1, 0
     iterator.__class__ = _linked(iterator.__class__)
     iterator.call = call
@@ -144,7 +143,7 @@ def _linked(base: type) -> type:
             # Keras also starts a loop to build the model on one batch; only fit's own loop is an epoch.
             frame = sys._getframe(1)
             if not self.call.training or frame.f_code.co_name != "fit":
-                return _measure(self)
+                return _evaluate(self)
             return _train(self, *(frame.f_locals[name] for name in ("self", "callbacks", "epoch")))
 
         def _get_iterator(self) -> Any:
@@ -182,16 +181,16 @@ def _steps(iterator: Any) -> Iterator[tuple[int, int, Any]]:
         yield begin, end - 1, list(islice(data, end - begin)) if listed else data
 
 
-def _measure(iterator: Any) -> Iterator[Any]:
+def _evaluate(iterator: Any) -> Iterator[Any]:
     call = iterator.call
     call.start_at(0)
     try:
         yield from _steps(iterator)
-        if call.length == len(call.course):
-            finish_measuring(call.course, call.model)
+        if call.length == len(call.cursor):
+            finish_evaluation(call.cursor, call.model)
     finally:
         if iterator.over_tf_data or not call.training:
-            call.rest()
+            call.stop_prefetch()
 
 
 def _train(iterator: Any, model: Any, callbacks: Any, epoch: int) -> Iterator[Any]:
@@ -222,7 +221,7 @@ def _train(iterator: Any, model: Any, callbacks: Any, epoch: int) -> Iterator[An
                 yield from _steps(iterator)
         call.end_epoch()
     except BaseException as reason:
-        call.rest()
+        call.stop_prefetch()
         if not (isinstance(reason, GeneratorExit) and model.stop_training):
             call.exit()
         raise
@@ -236,7 +235,7 @@ def _watch_end(callbacks: Any, call: Call) -> None:
         assert callbacks is not None
         del callbacks.on_train_end
         if call is not None:
-            call.rest()
+            call.stop_prefetch()
         callbacks.on_train_end(logs)
 
     callbacks.on_train_end = on_train_end

@@ -14,9 +14,11 @@ import keras
 import numpy as np
 
 from keras_bigdata.arrays.opening import open_array
-from keras_bigdata.loading.loader import Loader
-from keras_bigdata.loading.one_pass import OnePass
 from keras_bigdata.base.progress import progress
+from keras_bigdata.loading.cursor import has_cursor
+from keras_bigdata.loading.iteration import OnePass
+from keras_bigdata.loading.loader import Loader
+from keras_bigdata.loading.pipeline import pipeline_of
 from keras_bigdata.training.prediction_files import HDF5_SUFFIXES, Draft, Output
 
 #: Progress is saved as often as takes this share of the time, and at least once in the longest interval.
@@ -37,22 +39,23 @@ def predict_to(model: Any, data: Any, path: str | os.PathLike[str], *, verbose: 
     target = Path(path).expanduser()
     if target.suffix.lower() not in (".npy", *HDF5_SUFFIXES) or target.is_dir():
         raise ValueError(f"{target} names no format. Give a file that ends in .npy, .h5 or .hdf5.")
-    if not hasattr(data, "_course") and (
+    if not has_cursor(data) and (
         isinstance(data, keras.utils.PyDataset | Iterator) or hasattr(data, "element_spec")
     ):
         raise TypeError(
             f"predict_to cannot tell the rows of a {type(data).__name__}, or their order. Give it a Loader, "
             "one of this package's sequences or image flows, or an array."
         )
-    source = data if hasattr(data, "_course") else Loader(_as_inputs(model, data))
+    source = data if has_cursor(data) else Loader(_as_inputs(model, data))
     inputs = []
     if isinstance(source, Loader):
-        if source._options.world_size > 1:
+        pipeline = pipeline_of(source)
+        if pipeline.options.world_size > 1:
             raise ValueError(
                 "predict_to needs all rows in file order, and this loader is one rank's shard. "
                 "Give it the loader that shard() was called on, from one process."
             )
-        inputs = [file for array in source._data.arrays.values() for file in array.files]
+        inputs = [file for array in pipeline.columns.arrays.values() for file in array.files]
         # A memmap outlives its file's name, and a relative name the working folder.
         inputs = list(filter(os.path.exists, inputs))
     with closing(OnePass(source)) as batches, _predicting(model) as predict:

@@ -14,8 +14,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from keras_bigdata.base.atomic import replacing, sync
 from keras_bigdata.base.arguments import format_bytes
+from keras_bigdata.base.atomic import replacing, sync
+from keras_bigdata.formats.npy import create_npy
 
 VERSION = 1
 HDF5_SUFFIXES = (".h5", ".hdf5")
@@ -79,7 +80,9 @@ class Draft:
                 "Make room, or choose another path.",
             )
         if self._outputs[0].key is None:
-            self._offsets = [_lay_out_npy(self._drafts[output.path], output) for output in self._outputs]
+            self._offsets = [
+                create_npy(self._drafts[each.path], each.shape, each.dtype) for each in self._outputs
+            ]
         else:
             self._offsets = _lay_out_hdf5(self._drafts[self._path], self._outputs)
         self._open()
@@ -134,15 +137,6 @@ class Draft:
     def close(self) -> None:
         self._streams = {}
         self._closing.close()
-
-
-def _lay_out_npy(path: Path, output: Output) -> int:
-    header = {"descr": output.dtype.str, "fortran_order": False, "shape": output.shape}
-    with path.open("wb") as stream:
-        np.lib.format.write_array_header_1_0(stream, header)
-        offset = stream.tell()
-        stream.truncate(offset + output.shape[0] * output.row_bytes)
-    return offset
 
 
 def _lay_out_hdf5(path: Path, outputs: list[Output]) -> list[int]:

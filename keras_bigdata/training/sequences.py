@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import keras
 
 from keras_bigdata.arrays.opening import open_array
-from keras_bigdata.loading.cursor import followed, following
+from keras_bigdata.base.arguments import whole
+from keras_bigdata.base.nests import map_nest
+from keras_bigdata.loading.iteration import followed, following
 from keras_bigdata.loading.loader import Loader
-from keras_bigdata.loading.options import whole
+from keras_bigdata.loading.pipeline import pipeline_of
 from keras_bigdata.training.call import Call
 from keras_bigdata.training.keras_link import FitLink, running_calls
 
@@ -26,8 +29,19 @@ class ArraySequence(FitLink, Loader, keras.utils.Sequence):
 
     @property
     def _shapes_may_vary(self) -> bool:
-        options = self._options
-        return super()._shapes_may_vary or options.transform is not None or options.augment is not None
+        pipeline = pipeline_of(self)
+        options = pipeline.options
+        return (
+            super()._shapes_may_vary
+            or self._varying_lengths
+            or options.transform is not None
+            or options.augment is not None
+        )
+
+    @property
+    def _varying_lengths(self) -> bool:
+        pipeline = pipeline_of(self)
+        return pipeline.columns.ragged and pipeline.options.pad_to in (None, "longest")
 
     def _fit(self) -> Call | None:
         """The fit that is training on this sequence. While it runs, the position is its own."""
@@ -38,10 +52,10 @@ class ArraySequence(FitLink, Loader, keras.utils.Sequence):
 
     def _beside_fit(self) -> Iterator[Any]:
         """`self[0]`, `self[1]` and so on, which leave the position alone."""
-        course = self._current()
+        cursor = self._current()
         for index in range(len(self)):
             # A peek is not worth giving up what fit has read ahead.
-            with following(self, course) if index else nullcontext():
+            with following(self, cursor) if index else nullcontext():
                 batch = self[index]
             yield batch
 
@@ -58,8 +72,8 @@ class ArraySequence(FitLink, Loader, keras.utils.Sequence):
         if (call := self._fit()) is None:
             super().set_epoch(epoch)
         # A resumed epoch must not go back to its start.
-        elif whole("epoch", epoch, 0) != call.course.epoch:
-            call.course.set_epoch(int(epoch))
+        elif whole("epoch", epoch, 0) != call.cursor.epoch.number:
+            call.cursor.set_epoch(int(epoch))
 
 
 class MemmapSequence(ArraySequence):
@@ -128,11 +142,7 @@ def _described(source: Any, **description: Any) -> Any:
     """Open `source`, or each of a tuple or dict of sources, as a raw file of that description."""
     if all(value is None for value in description.values()):
         return source
-    if isinstance(source, dict):
-        return {name: _described(part, **description) for name, part in source.items()}
-    if isinstance(source, tuple):
-        return tuple(_described(part, **description) for part in source)
-    return open_array(source, **description)
+    return map_nest(partial(open_array, **description), source)
 
 
 def _keyed(source: Any, keys: Any) -> Any:
@@ -141,10 +151,10 @@ def _keyed(source: Any, keys: Any) -> Any:
 
 def _inside(files: Any, keys: Any) -> Any:
     """Open each key in `files`. Anything else, such as an array of labels, is left for Loader."""
-    if isinstance(keys, dict):
-        return {name: _inside(files, key) for name, key in keys.items()}
-    if isinstance(keys, tuple):
-        return tuple(_inside(files, key) for key in keys)
-    if isinstance(keys, list) and 0 < len(keys) == len(set(map(str, keys))) and isinstance(keys[0], str):
-        raise ValueError(f"The keys {keys!r} are in a list. Give several keys as a tuple or a dict.")
-    return open_array(files, keys) if isinstance(keys, str) else keys
+
+    def opened(key: Any) -> Any:
+        if isinstance(key, list) and 0 < len(key) == len(set(map(str, key))) and isinstance(key[0], str):
+            raise ValueError(f"The keys {key!r} are in a list. Give several keys as a tuple or a dict.")
+        return open_array(files, key) if isinstance(key, str) else key
+
+    return map_nest(opened, keys)

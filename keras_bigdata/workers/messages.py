@@ -1,5 +1,6 @@
 """What passes between a process and its workers: functions, values with large arrays, and exceptions."""
 
+import inspect
 import io
 import marshal
 import pickle
@@ -9,18 +10,19 @@ import traceback
 import types
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import IO, Any
 
 import cloudpickle
 import numpy as np
-
-from keras_bigdata.loading.options import Options
 
 # Smaller arrays fit in a pipe's buffer, and are cheaper to send than to share.
 SHARED_FROM = 32 * 1024
 
 # Whatever Python prints while it starts comes before this line.
 GREETING = b"keras_bigdata worker\n"
+# Set while cloudpickle is at work, which needs no help with functions.
+_by_value = ContextVar("by_value", default=False)
 
 
 def send(pipe: IO[bytes], message: object) -> None:
@@ -66,9 +68,6 @@ class _FunctionPickler(cloudpickle.Pickler):
             # `from random import random` binds the global generator: a copy would draw alike in every worker.
             if value is _global_generator(library):
                 return _global_generator, (library,)
-        if isinstance(value, Options):
-            # A subclass's method leads back to its loader, whose functions need the rules here too.
-            return object.__new__, (Options,), vars(value)
         if isinstance(value, types.CodeType):
             # cloudpickle drops the file's name, which a traceback needs. The worker is this same Python.
             return marshal.loads, (marshal.dumps(value),)
@@ -94,6 +93,8 @@ def dump_function(function: Callable[..., Any]) -> bytes:
     """Pickle a function with all that it refers to, lambdas and those of scripts and notebooks too."""
     file = io.BytesIO()
     pickler = _FunctionPickler(file)
+    # A subclass's method leads back to its loader, whose functions need the rules here too.
+    token = _by_value.set(True)
     try:
         pickler.dump(function)
     except Exception as error:
@@ -103,10 +104,33 @@ def dump_function(function: Callable[..., Any]) -> bytes:
             "threads: use_multiprocessing=False."
         ) from error
     finally:
+        _by_value.reset(token)
         for module in pickler.by_value:
             with suppress(ValueError):
                 cloudpickle.unregister_pickle_by_value(module)
     return file.getvalue()
+
+
+class _ByValue:
+    """Plain pickle cannot carry a lambda or a notebook's function to another process."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        token = _by_value.set(True)
+        try:
+            return cloudpickle.loads, (cloudpickle.dumps(self._function),)
+        finally:
+            _by_value.reset(token)
+
+
+def picklable(function: Any) -> Any:
+    """What to put in an object's state in place of a user's function."""
+    # A subclass's own method leads back to the loader, which only the running pickler knows of.
+    return (
+        function if function is None or inspect.ismethod(function) or _by_value.get() else _ByValue(function)
+    )
 
 
 class _ValuePickler(cloudpickle.Pickler):

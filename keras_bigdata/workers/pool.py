@@ -1,10 +1,12 @@
-"""Starting on the batches that come next."""
+"""The workers that run users' functions, and the work that is started ahead on them."""
 
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from keras_bigdata.workers.processes import WorkerDied
+from keras_bigdata.base.forks import Lock
+from keras_bigdata.workers.processes import Processes, WorkerDied
+from keras_bigdata.workers.threads import Threads
 
 Task = TypeVar("Task", bound=Hashable)
 Result = TypeVar("Result")
@@ -12,7 +14,41 @@ Result = TypeVar("Result")
 _TRIES = 3
 
 
-class Ahead(Generic[Task, Result]):
+class WorkerPool:
+    """`count` threads. If given a function, they can hand each call of it to as many processes."""
+
+    def __init__(self, count: int, remote: Callable[..., Any] | None = None) -> None:
+        self.count = count
+        self._threads = Threads(count)
+        self._remote = remote if count else None
+        self._processes: Processes | None = None
+        self._lock = Lock()
+
+    def submit(self, function: Callable[..., Result], *args: Any) -> Future[Result]:
+        return self._threads.submit(function, *args)
+
+    def processes(self) -> Processes | None:
+        if self._remote is None:
+            return None
+        with self._lock:
+            self._processes = self._processes or Processes(self._remote, self.count)
+            return self._processes
+
+    def replace_threads(self) -> None:
+        """After Ctrl-C, which can leave a future locked and the thread that would complete it stuck."""
+        old, self._threads = self._threads, Threads(self.count)
+        old.close(wait=False)
+
+    def close(self, *, wait: bool = True) -> None:
+        """End all threads and processes. They start again if there is more work."""
+        self._threads.close(wait=False)
+        processes, self._processes = self._processes, None
+        if processes is not None:
+            processes.close()
+        self._threads.close(wait=wait)
+
+
+class Lookahead(Generic[Task, Result]):
     """The work under way for one consumer. Each result is handed out once."""
 
     def __init__(self) -> None:

@@ -22,13 +22,11 @@ from typing import Any
 
 import numpy as np
 
-from keras_bigdata.loading import messages
+from keras_bigdata.workers import messages
 from keras_bigdata.workers.shared_memory import Arena, Lease, Place, lease_of
 
-__all__ = ["Processes", "WorkerDied"]
-
 _PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[3:]; from keras_bigdata.workers.worker import main; "
+    f"import sys; sys.path[:] = sys.argv[3:]; from {__package__}.worker import main; "
     "main(int(sys.argv[1]), int(sys.argv[2]))"
 )
 # A worker whose function imports a framework must not claim the GPU's memory from the trainer.
@@ -37,7 +35,7 @@ _CLOSED = "The worker processes have been closed."
 
 # Held while pipes are made and across a fork, so that the child knows of every pipe that it must close.
 _starting = threading.RLock()
-_crews: weakref.WeakSet["_Crew"] = weakref.WeakSet()
+_pools: weakref.WeakSet["_Pool"] = weakref.WeakSet()
 
 
 class WorkerDied(RuntimeError):
@@ -107,7 +105,7 @@ class _Worker:
         return f"was killed by {name}{hint}"
 
 
-class _Crew:
+class _Pool:
     """All that a pool must give back. It does not refer to the pool, so a finalizer can hold it."""
 
     def __init__(self, count: int) -> None:
@@ -115,21 +113,21 @@ class _Crew:
         self.closed = False
         self.workers: list[_Worker | None] = [None] * count
         self.free: queue.SimpleQueue[int] = queue.SimpleQueue()
-        for seat in range(count):
-            self.free.put(seat)
+        for slot in range(count):
+            self.free.put(slot)
 
-    def worker(self, seat: int) -> _Worker:
-        """The living worker of a seat. All seats are filled at once, so that their starts overlap."""
-        worker = self.workers[seat]
+    def worker(self, slot: int) -> _Worker:
+        """The living worker of a slot. All slots are filled at once, so that their starts overlap."""
+        worker = self.workers[slot]
         if worker is not None and worker.process.poll() is not None:
             worker.stop()
-            self.workers[seat] = worker = None
+            self.workers[slot] = worker = None
         if worker is None:
             with _starting:
                 for vacant, other in enumerate(self.workers):
                     if other is None and not self.closed:
                         self.workers[vacant] = _Worker(self.arena.descriptor)
-                worker = self.workers[seat]
+                worker = self.workers[slot]
         if worker is None or self.closed:
             raise RuntimeError(_CLOSED)
         return worker
@@ -154,14 +152,14 @@ class _Crew:
 
 def _after_fork() -> None:
     _starting.release()
-    for crew in list(_crews):
-        crew.abandon()
-    _crews.clear()
+    for pool in list(_pools):
+        pool.abandon()
+    _pools.clear()
 
 
-def _close(crew: _Crew) -> None:
-    if crew in _crews:
-        crew.close()
+def _close(pool: _Pool) -> None:
+    if pool in _pools:
+        pool.close()
 
 
 if hasattr(os, "register_at_fork"):
@@ -182,20 +180,20 @@ class Processes:
         self.count = count
         self._function = messages.dump_function(function)
         self._closed = False
-        self._crew: _Crew | None = None
+        self._pool: _Pool | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_crew": None}
 
-    def _started(self) -> _Crew:
+    def _started(self) -> _Pool:
         with _starting:
             if self._closed:
                 raise RuntimeError(_CLOSED)
-            if self._crew is None or self._crew.closed:
-                self._crew = _Crew(self.count)
-                _crews.add(self._crew)
-                weakref.finalize(self, _close, self._crew)
-            return self._crew
+            if self._pool is None or self._pool.closed:
+                self._pool = _Pool(self.count)
+                _pools.add(self._pool)
+                weakref.finalize(self, _close, self._pool)
+            return self._pool
 
     def empty(self, shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
         """An array that reaches a worker with no copy, if it is large and there is shared memory for it."""
@@ -207,22 +205,22 @@ class Processes:
 
     def call(self, *args: Any) -> Any:
         """`function(*args)` from the next free worker. Many threads may call at once."""
-        crew = self._started()
+        pool = self._started()
         leases: dict[int, Lease] = {}
         skeleton, arrays = messages.take_apart(args)
-        request = skeleton, [_share(array, crew.arena, leases) for array in arrays]
-        seat = crew.free.get()
+        request = skeleton, [_share(array, pool.arena, leases) for array in arrays]
+        slot = pool.free.get()
         try:
-            kind, outcome = self._converse(crew, crew.worker(seat), request, leases)
+            kind, outcome = self._converse(pool, pool.worker(slot), request, leases)
         finally:
-            crew.free.put(seat)
+            pool.free.put(slot)
         if kind == "error":
             raise messages.load_error(*outcome)
         skeleton, parts = outcome
         return messages.put_together(skeleton, [_array(part, leases) for part in parts])
 
     def _converse(
-        self, crew: _Crew, worker: _Worker, request: object, leases: dict[int, Lease]
+        self, pool: _Pool, worker: _Worker, request: object, leases: dict[int, Lease]
     ) -> tuple[str, Any]:
         with worker.talking:
             try:
@@ -231,13 +229,13 @@ class Processes:
                 leases.update(worker.kept)
                 reply = worker.ask(request)
                 if reply[0] == "room":
-                    reply = worker.ask([_room(size, crew.arena, leases) for size in reply[1]])
+                    reply = worker.ask([_room(size, pool.arena, leases) for size in reply[1]])
             except BaseException as error:
                 cut_off = isinstance(error, EOFError | OSError)
                 cause = worker.cause_of_death() if cut_off else ""
                 # An interrupted worker would answer the wrong call, and write to memory that is recycled.
                 worker.stop()
-                if crew.closed and isinstance(error, Exception):
+                if pool.closed and isinstance(error, Exception):
                     raise RuntimeError(_CLOSED) from None
                 if cut_off:
                     raise WorkerDied(f"Worker process {worker.process.pid} {cause}.") from None
@@ -250,8 +248,8 @@ class Processes:
         """End the processes for good. Calls under way raise; arrays that were handed out stay valid."""
         with _starting:
             self._closed = True
-        if self._crew is not None:
-            _close(self._crew)
+        if self._pool is not None:
+            _close(self._pool)
 
 
 def _share(array: np.ndarray, arena: Arena, leases: dict[int, Lease]) -> Place | np.ndarray:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_bigdata.loading import messages
+from keras_bigdata.workers import messages
 from keras_bigdata.workers.shared_memory import MAX_SEGMENTS, Lease, Place, Segment, lease_of
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import keras_bigdata as kbd
 from keras_bigdata.formats import mapped
-from keras_bigdata.formats.shard import Values
+from keras_bigdata.formats.shard import MemoryShard
 from tests.arrays.helpers import one_pass, save
 
 VALUES = np.arange(20 * 6 * 4, dtype=">i4").reshape(20, 6, 4)
@@ -41,7 +41,7 @@ def test_any_view_of_a_memmap_is_read_from_its_file(tmp_path_factory, cuts, axes
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mapped, "_STEP_BYTES", step)
         array = kbd.open_array(view, sample_axis=axis)
-        assert not isinstance(array._pieces[0], Values)
+        assert not isinstance(array.layout.shards[0], MemoryShard)
         np.testing.assert_array_equal(array[rows], expected[rows])
         np.testing.assert_array_equal(pickle.loads(pickle.dumps(array))[:], expected)
 

@@ -7,7 +7,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import keras_bigdata as kbd
-from keras_bigdata.storage.tally import tally
+from keras_bigdata.storage.stats import io_stats
 from tests.loading.rows import save_parts
 
 
@@ -107,9 +107,9 @@ def test_a_compressed_series_larger_than_memory_is_read_about_twice_a_pass(tmp_p
     loader = kbd.Loader(
         *kbd.windows(tmp_path / "s.h5", 32, stride=4), batch_size=512, memory="6MB", workers=0
     )
-    before = tally().bytes_read
+    before = io_stats().bytes_read
     assert sum(len(x) for x, _ in loader) == 15_992
-    assert 0.9 < (tally().bytes_read - before) / (tmp_path / "s.h5").stat().st_size < 3.2
+    assert 0.9 < (io_stats().bytes_read - before) / (tmp_path / "s.h5").stat().st_size < 3.2
 
 
 @pytest.mark.parametrize(("stride", "gap"), [(1, 0), (2, 0), (1, 4)])

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import keras_bigdata as kbd
-from keras_bigdata.arrays import lengths
-from keras_bigdata.formats import hdf5
-from keras_bigdata.storage.local import File
+from keras_bigdata.data import padding
+from keras_bigdata.formats.hdf5 import datasets
+from keras_bigdata.storage.local import LocalFile
 from tests.arrays.helpers import one_pass, save
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -57,8 +57,10 @@ def test_opening_looks_at_one_file(monkeypatch):
     for number in range(50):
         save(f"x/{number}.npy", [number])
     Path("y.csv").write_text("file,class\n" + "".join(f"{number},{number}\n" for number in range(50)))
-    seen, real = set(), File.__init__
-    monkeypatch.setattr(File, "__init__", lambda self, path, **k: seen.add(path) or real(self, path, **k))
+    seen, real = set(), LocalFile.__init__
+    monkeypatch.setattr(
+        LocalFile, "__init__", lambda self, path, **k: seen.add(path) or real(self, path, **k)
+    )
     loader = kbd.Loader(kbd.open_array("x", stack=True), kbd.open_array("y.csv", "class"))
     loader.split([0.5, 0.5])
     assert seen == {"x/0.npy", "y.csv"}
@@ -69,8 +71,8 @@ def test_a_message_about_very_many_keys_looks_at_few(monkeypatch, key):
     with h5py.File("a.h5", "w") as file:
         for number in range(300):
             file[f"s{number}"] = [number]
-    seen, real = [], hdf5.resolve
-    monkeypatch.setattr(hdf5, "resolve", lambda file, key: seen.append(key) or real(file, key))
+    seen, real = [], datasets.resolve
+    monkeypatch.setattr(datasets, "resolve", lambda file, key: seen.append(key) or real(file, key))
     with pytest.raises(kbd.DataError, match=r"a\.h5.*'s0', 's1'.* many more"):
         kbd.open_array("a.h5", key, stack=key == "none*")
     assert len(set(seen)) < 110
@@ -147,7 +149,7 @@ def test_one_hot_labels_beside_ragged_rows_can_stratify():
 
 
 def test_a_length_that_the_probe_missed_is_an_error_and_a_bad_file_waits_its_turn(monkeypatch):
-    monkeypatch.setattr(lengths, "PROBES", 2)
+    monkeypatch.setattr(padding, "PROBES", 2)
     x, y = stack("x", ones([2, 4, 3])), stack("y", ones([1, 2, 1]))
     Path("y/2.npy").write_bytes(b"")
     loader = kbd.Loader(x, y, pad_to=4, batch_size=1, shuffle=False, memory=16)

@@ -2,33 +2,35 @@
 
 import numpy as np
 
-from keras_bigdata.formats import npy, npz, pickled
-from keras_bigdata.formats.container import pick
-from keras_bigdata.storage.local import File
+from keras_bigdata.formats.container import Candidate, RawLayout, pick
+from keras_bigdata.formats.registry import FORMATS
+from keras_bigdata.storage.locations import open_source
 
-READERS = {".npy": npy, ".npz": npz, ".pkl": pickled}
+READERS = {suffix: each for each in FORMATS for suffix in each.suffixes}
 RECORD = np.dtype([("id", ">i4"), ("at", "<f2", (2, 3)), ("inner", [("name", "S3"), ("ok", "?")])])
 DTYPES = ["u1", ">i2", "<i8", "f2", ">f4", "f8", ">c8", "?", "S3", ">U2", "M8[ms]", RECORD]
 
 
-def entries_of(path):
-    return READERS[path.suffix].entries(File(path))
+def container_of(path):
+    source = open_source(path)
+    head = bytes(source.read(0, min(source.size, 1024)))
+    return READERS[path.suffix].open(Candidate(source, head, RawLayout()))
 
 
-def piece_of(path, key=None, sample_axis=0):
-    entry, field = pick(entries_of(path), key, str(path))
-    return entry.piece(sample_axis, field)
+def shard_of(path, key=None, sample_axis=0):
+    stored_array, field = pick(container_of(path), key, str(path))
+    return stored_array.shard(sample_axis, field)
 
 
-def rows_of(piece, start=0, stop=None):
-    stop = len(piece) if stop is None else stop
-    out = np.empty((stop - start, *piece.shape[1:]), piece.dtype)
-    piece.read_into(start, stop, out)
+def rows_of(shard, start=0, stop=None):
+    stop = len(shard) if stop is None else stop
+    out = np.empty((stop - start, *shard.shape[1:]), shard.dtype)
+    shard.read_into(start, stop, out)
     return out
 
 
 def read(path, key=None, sample_axis=0):
-    return rows_of(piece_of(path, key, sample_axis))
+    return rows_of(shard_of(path, key, sample_axis))
 
 
 def sample(shape, dtype, seed=0):

@@ -12,8 +12,7 @@ import numpy as np
 import pytest
 
 from keras_bigdata import DataError
-from keras_bigdata.formats import table
-from tests.formats.numpy_helpers import RECORD, entries_of, rows_of, sample
+from tests.formats.numpy_helpers import RECORD, container_of, rows_of, sample
 
 ROUNDS = int(os.environ.get("KBD_FUZZ_ROUNDS", "400"))
 ARRAY = sample((6, 25), ">i2")
@@ -63,11 +62,11 @@ def reorder_opcodes(data, rng):
 
 
 def read_everything(path):
-    entries = table.entries(path) if path.suffix == ".csv" else entries_of(path)
-    for entry in entries.values():
-        piece = entry.piece(0 if entry.shape else None)
-        assert math.prod(piece.shape) * piece.dtype.itemsize < 1 << 24
-        rows_of(piece)
+    container = container_of(path)
+    for stored_array in container.values():
+        shard = stored_array.shard(0 if stored_array.shape else None)
+        assert math.prod(shard.shape) * shard.dtype.itemsize < 1 << 24
+        rows_of(shard)
 
 
 @pytest.mark.parametrize("name", SEEDS)

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 import keras_bigdata as kbd
-from keras_bigdata.formats import hdf5_handles
+from keras_bigdata.formats.hdf5 import handles
 from keras_bigdata.storage import retries
-from keras_bigdata.storage.descriptors import Descriptor
+from keras_bigdata.storage.local import Descriptor
 
 VALUES = np.arange(120.0).reshape(40, 3)
 
@@ -87,7 +87,7 @@ def test_a_file_that_another_program_has_locked_is_read(tmp_path):
 
 
 def test_threads_share_a_bounded_number_of_handles(tmp_path, monkeypatch):
-    monkeypatch.setattr(hdf5_handles, "MAX_HANDLES", 3)
+    monkeypatch.setattr(handles, "MAX_HANDLES", 3)
     for number in range(8):
         write(tmp_path / f"{number}.h5", ["lzf", "gzip"][number % 2], VALUES + 1000 * number)
     expected = np.concatenate([VALUES + 1000 * number for number in range(8)])
@@ -95,7 +95,7 @@ def test_threads_share_a_bounded_number_of_handles(tmp_path, monkeypatch):
     batches = np.random.default_rng(0).integers(0, len(array), (24, 16))
     with ThreadPoolExecutor(4) as threads:
         assert (np.array(list(threads.map(array.__getitem__, batches))) == expected[batches]).all()
-    assert len(hdf5_handles._handles) == 3
+    assert len(handles._handles) == 3
 
 
 def test_a_passing_fault_under_h5py_is_retried_and_a_lasting_one_is_not_called_damage(tmp_path, monkeypatch):

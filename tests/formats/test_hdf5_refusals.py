@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import keras_bigdata as kbd
-from keras_bigdata.formats.impostors import identify
-from keras_bigdata.storage.local import File
+from keras_bigdata.formats.registry import identify
+from keras_bigdata.storage.locations import open_source
 
 VALUES = np.arange(600, dtype="f4").reshape(100, 6)
 
@@ -44,7 +44,7 @@ def test_a_file_that_is_not_data_says_what_it_is(tmp_path, name, content, cause)
 
 
 def test_the_content_decides_the_format_and_only_a_header_overrides_raw(tmp_path):
-    assert identify(File(write(tmp_path / "a.npy")))[0] == "hdf5"
+    assert identify(open_source(write(tmp_path / "a.npy")))[0].name == "hdf5"
     assert (kbd.open_array(tmp_path / "a.npy", dtype="f4", shape=(-1, 6))[:] == VALUES).all()
     for start in (b"\x80\x04\x95\x00", b"PK\x03\x04", b"\x1f\x8b\x08\x00", b"\x93NUMPY\0\0"):
         (tmp_path / "b.h5").write_bytes(start.ljust(64, b"\1"))
@@ -170,7 +170,7 @@ def test_damage_to_a_file_without_checksums_gives_only_data_errors(tmp_path):
             try:
                 with warnings.catch_warnings(action="ignore"):
                     array = kbd.open_array(path, key)
-                if array._row_bytes < 10**6:
+                if array.layout.row_bytes < 10**6:
                     array[:9]
             except kbd.DataError as error:
                 assert path.name in str(error)

@@ -12,7 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import keras_bigdata as kbd
-from keras_bigdata.formats import hdf5_chunks, hdf5_handles
+from keras_bigdata.formats.hdf5 import chunks as hdf5_chunks
+from keras_bigdata.formats.hdf5 import handles as hdf5_handles
 
 RECORD = np.dtype(
     [("id", ">i4"), ("name", "S3"), ("grid", "<f4", (2, 3)), ("pair", [("a", "u1"), ("b", ">f8")])]
@@ -84,7 +85,7 @@ def test_any_layout_equals_the_written_values(tmp_path_factory, layout, dtype, d
         mixed = [row + len(expected) * (place % 2) for place, row in enumerate(rows)]
         assert_same(twice[mixed], expected[rows])
         part = np.empty_like(expected[start:], array.dtype, "C")
-        array._reader.read(start, len(expected), part)
+        array.layout.read_into(start, len(expected), part)
         assert_same(part, expected[start:])
 
 
@@ -105,7 +106,7 @@ def test_common_layouts_are_read_without_h5py(tmp_path, monkeypatch, options, dt
     array = kbd.open_array(tmp_path / "a.h5")
     monkeypatch.delattr(hdf5_handles.Dataset, "__getitem__")
     assert_same(array[[9, 3, 9, 20]], values[[9, 3, 9, 20]])
-    assert array._pieces[0].block_rows == (5 if "shuffle" in options else 1)
+    assert array.layout.shards[0].block_rows == (5 if "shuffle" in options else 1)
 
 
 @pytest.mark.parametrize(

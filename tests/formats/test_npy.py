@@ -7,18 +7,18 @@ from hypothesis import strategies as st
 
 from keras_bigdata import DataError
 from keras_bigdata.formats import npy
-from keras_bigdata.formats.shard import Extent
-from keras_bigdata.storage.local import File
-from keras_bigdata.storage.tally import tally
+from keras_bigdata.formats.strided import ContiguousShard
+from keras_bigdata.storage.locations import open_source
+from keras_bigdata.storage.stats import io_stats
 from tests.formats.numpy_helpers import (
     DTYPES,
     RECORD,
     assert_same,
     npy_bytes,
-    piece_of,
     read,
     rows_of,
     sample,
+    shard_of,
 )
 
 WRITERS = {
@@ -45,9 +45,9 @@ def test_any_layout_equals_numpy(tmp_path_factory, name, shape, dtype, data):
     expected = array[None] if axis is None else np.moveaxis(array, axis, 0)
     start = data.draw(st.integers(0, len(expected)))
     stop = data.draw(st.integers(start, len(expected)))
-    piece = piece_of(path, sample_axis=axis)
-    assert piece.shape == expected.shape
-    assert_same(rows_of(piece, start, stop), expected[start:stop])
+    shard = shard_of(path, sample_axis=axis)
+    assert shard.shape == expected.shape
+    assert_same(rows_of(shard, start, stop), expected[start:stop])
 
 
 @pytest.mark.parametrize("save", [np.save, np.savez_compressed])
@@ -57,17 +57,17 @@ def test_large_fortran_arrays_are_read_block_by_block(tmp_path, save, shape):
     path = tmp_path / ("a.npy" if save is np.save else "a.npz")
     save(path, array)
     for axis in range(array.ndim):
-        piece, expected = piece_of(path, sample_axis=axis), np.moveaxis(array, axis, 0)
-        for start, stop in [(len(piece) - 2, len(piece)), (1, 2), (0, len(piece))]:
-            assert_same(rows_of(piece, start, stop), expected[start:stop])
+        shard, expected = shard_of(path, sample_axis=axis), np.moveaxis(array, axis, 0)
+        for start, stop in [(len(shard) - 2, len(shard)), (1, 2), (0, len(shard))]:
+            assert_same(rows_of(shard, start, stop), expected[start:stop])
 
 
 def test_a_block_of_a_fortran_array_costs_only_its_own_bytes(tmp_path):
     np.save(tmp_path / "a.npy", np.zeros((100_000, 10), "f4", order="F"))
-    piece = piece_of(tmp_path / "a.npy")
-    before = tally().bytes_read
-    block = rows_of(piece, 0, piece.block_rows)
-    assert tally().bytes_read - before == block.nbytes < 1 << 20
+    shard = shard_of(tmp_path / "a.npy")
+    before = io_stats().bytes_read
+    block = rows_of(shard, 0, shard.block_rows)
+    assert io_stats().bytes_read - before == block.nbytes < 1 << 20
 
 
 @pytest.mark.parametrize("dtype", [RECORD, np.dtype([*RECORD.descr, ("wide", "f8", 40)], align=True)])
@@ -108,10 +108,10 @@ def test_a_62_gib_file_opens_from_its_header(tmp_path):
     with open(tmp_path / "a.npy", "wb") as out:
         out.write(header)
         out.truncate(len(header) + 7390 * 60 * 224 * 224 * 3)
-    before = tally().bytes_read
-    piece = piece_of(tmp_path / "a.npy")
-    assert isinstance(piece, Extent) and (len(piece), piece.offset) == (7390, len(header))
-    assert tally().bytes_read - before < 4096
+    before = io_stats().bytes_read
+    shard = shard_of(tmp_path / "a.npy")
+    assert isinstance(shard, ContiguousShard) and (len(shard), shard.offset) == (7390, len(header))
+    assert io_stats().bytes_read - before < 4096
 
 
 def header(descr="'<f4'", shape="(2,)"):
@@ -149,7 +149,9 @@ def test_bad_files_are_refused_with_name_and_cause(tmp_path, content, cause):
 def test_a_truncated_file_still_has_a_valid_header_and_raw_bytes_have_none(tmp_path):
     (tmp_path / "cut.npy").write_bytes(npy_bytes(header(), bytes(3)))
     (tmp_path / "raw.npy").write_bytes(npy.MAGIC + bytes(range(200)))
-    assert npy.is_valid(File(tmp_path / "cut.npy")) and not npy.is_valid(File(tmp_path / "raw.npy"))
+    assert npy.is_valid(open_source(tmp_path / "cut.npy")) and not npy.is_valid(
+        open_source(tmp_path / "raw.npy")
+    )
 
 
 def test_a_scalar_a_wrong_axis_and_a_needless_key_are_explained(tmp_path):

@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 
 from keras_bigdata import DataError
-from keras_bigdata.formats import decoded, npz
-from keras_bigdata.formats.shard import Extent
-from keras_bigdata.storage.local import File
-from keras_bigdata.storage.tally import tally
-from tests.formats.numpy_helpers import assert_same, entries_of, piece_of, read, rows_of, sample
+from keras_bigdata.formats import npz
+from keras_bigdata.formats.strided import ContiguousShard
+from keras_bigdata.storage import decoded
+from keras_bigdata.storage.locations import open_source
+from keras_bigdata.storage.stats import io_stats
+from tests.formats.numpy_helpers import assert_same, container_of, read, rows_of, sample, shard_of
 
 ARRAY = sample((6000, 1000), "u1")
 
@@ -39,54 +40,54 @@ def deflated(tmp_path_factory):
     return write_zip(tmp_path_factory.mktemp("npz") / "a.npz", ARRAY, zipfile.ZIP_DEFLATED)
 
 
-def read_blocks(piece, order):
+def read_blocks(shard, order):
     for block in order:
-        start, stop = block * piece.block_rows, min((block + 1) * piece.block_rows, len(piece))
-        assert np.array_equal(rows_of(piece, start, stop), ARRAY[start:stop])
+        start, stop = block * shard.block_rows, min((block + 1) * shard.block_rows, len(shard))
+        assert np.array_equal(rows_of(shard, start, stop), ARRAY[start:stop])
 
 
-def shuffled_blocks(piece, seed=0):
-    return np.random.default_rng(seed).permutation(-(-len(piece) // piece.block_rows)).tolist()
+def shuffled_blocks(shard, seed=0):
+    return np.random.default_rng(seed).permutation(-(-len(shard) // shard.block_rows)).tolist()
 
 
 def test_stored_members_are_read_in_place(tmp_path):
     np.savez(tmp_path / "a.npz", x=ARRAY, y=np.arange(6000))
-    before = tally().bytes_read
-    piece = piece_of(tmp_path / "a.npz", "x")
-    assert isinstance(piece, Extent) and tally().bytes_read - before < 100_000
-    assert_same(rows_of(piece, 17, 19), ARRAY[17:19])
+    before = io_stats().bytes_read
+    shard = shard_of(tmp_path / "a.npz", "x")
+    assert isinstance(shard, ContiguousShard) and io_stats().bytes_read - before < 100_000
+    assert_same(rows_of(shard, 17, 19), ARRAY[17:19])
     for key in (None, "z"):
         with pytest.raises(DataError, match="'x', 'y'"):
-            piece_of(tmp_path / "a.npz", key)
+            shard_of(tmp_path / "a.npz", key)
 
 
 def test_opening_inflates_nothing_and_a_second_pass_inflates_each_block_once(deflated):
-    before = tally().bytes_read
-    piece = piece_of(deflated)
-    assert tally().bytes_read - before < 100_000
-    assert 200_000 < piece.block_rows * piece.row_bytes <= 1 << 20
-    read_blocks(piece, shuffled_blocks(piece))
-    before = tally().bytes_read
-    read_blocks(piece, shuffled_blocks(piece, 1))
-    assert tally().bytes_read - before < 1.1 * deflated.stat().st_size
+    before = io_stats().bytes_read
+    shard = shard_of(deflated)
+    assert io_stats().bytes_read - before < 100_000
+    assert 200_000 < shard.block_rows * shard.row_bytes <= 1 << 20
+    read_blocks(shard, shuffled_blocks(shard))
+    before = io_stats().bytes_read
+    read_blocks(shard, shuffled_blocks(shard, 1))
+    assert io_stats().bytes_read - before < 1.1 * deflated.stat().st_size
 
 
 def test_threads_share_a_member_and_so_does_a_pickled_copy(deflated):
-    piece = piece_of(deflated)
+    shard = shard_of(deflated)
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda seed: read_blocks(piece, shuffled_blocks(piece, seed)), range(4)))
-    description = pickle.dumps(piece)
+        list(pool.map(lambda seed: read_blocks(shard, shuffled_blocks(shard, seed)), range(4)))
+    description = pickle.dumps(shard)
     assert len(description) < 2000
     read_blocks(pickle.loads(description), [9, 2])
 
 
 def test_checkpoints_stay_within_their_bound_over_all_files(deflated, monkeypatch):
     monkeypatch.setattr(decoded, "MAX_CHECKPOINTS", 12)
-    pieces = [piece_of(deflated) for _ in range(6)]
+    shards = [shard_of(deflated) for _ in range(6)]
     tracemalloc.start()
     try:
-        for piece in pieces:
-            read_blocks(piece, [22, 5, 13])
+        for shard in shards:
+            read_blocks(shard, [22, 5, 13])
         gc.collect()
         held = tracemalloc.get_traced_memory()[0]
     finally:
@@ -97,9 +98,9 @@ def test_checkpoints_stay_within_their_bound_over_all_files(deflated, monkeypatc
 
 def test_reading_in_order_never_goes_back(deflated, monkeypatch):
     monkeypatch.setattr(decoded, "MAX_CHECKPOINTS", 0)
-    piece, before = piece_of(deflated), tally().bytes_read
-    read_blocks(piece, sorted(shuffled_blocks(piece)))
-    assert tally().bytes_read - before < 1.1 * deflated.stat().st_size
+    shard, before = shard_of(deflated), io_stats().bytes_read
+    read_blocks(shard, sorted(shuffled_blocks(shard)))
+    assert io_stats().bytes_read - before < 1.1 * deflated.stat().st_size
 
 
 def test_a_flipped_bit_that_still_inflates_fails_the_checksum(tmp_path):
@@ -107,10 +108,10 @@ def test_a_flipped_bit_that_still_inflates_fails_the_checksum(tmp_path):
     data = bytearray(path.read_bytes())
     data[5000] ^= 1
     path.write_bytes(data)
-    piece = piece_of(path)
+    shard = shard_of(path)
     for start in (899, 0):
         with pytest.raises(DataError, match=r"'x' in .*a\.npz is damaged: its CRC"):
-            rows_of(piece, start, start + 1)
+            rows_of(shard, start, start + 1)
 
 
 def test_stored_members_are_verified_when_small_or_on_request(tmp_path):
@@ -119,7 +120,7 @@ def test_stored_members_are_verified_when_small_or_on_request(tmp_path):
     with pytest.raises(DataError, match="CRC"):
         read(tmp_path / "10.npz")
     with pytest.raises(DataError, match="CRC"):
-        entries_of(tmp_path / "900.npz").verify("x")
+        container_of(tmp_path / "900.npz").verify("x")
 
 
 @pytest.mark.parametrize(("size", "cause"), [(2**32 - 2, "claims to hold"), (128 + 8, "inflates past")])
@@ -160,8 +161,8 @@ def test_other_zip_files_are_refused(tmp_path, deflated):
     with zipfile.ZipFile(tmp_path / "model.npz", "w") as archive:
         archive.writestr("config.json", "{}")
     for name, cause in [("cut", "truncated"), ("bzip", "zip method 12"), ("model", "without .npy")]:
-        assert npz.is_valid(File(tmp_path / f"{name}.npz"))
+        assert npz.is_valid(open_source(tmp_path / f"{name}.npz"))
         with pytest.raises(DataError, match=rf"{name}\.npz.*{cause}"):
             read(tmp_path / f"{name}.npz")
     (tmp_path / "raw").write_bytes(npz.MAGICS[0] + bytes(range(200)))
-    assert not npz.is_valid(File(tmp_path / "raw"))
+    assert not npz.is_valid(open_source(tmp_path / "raw"))

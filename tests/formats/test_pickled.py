@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from keras_bigdata import DataError
-from keras_bigdata.formats import pickled
-from keras_bigdata.formats.shard import Extent
-from keras_bigdata.storage.tally import tally
-from tests.formats.numpy_helpers import assert_same, entries_of, piece_of, read, rows_of, sample
+from keras_bigdata.formats.registry import identify
+from keras_bigdata.formats.strided import ContiguousShard
+from keras_bigdata.storage.stats import io_stats
+from tests.formats.numpy_helpers import assert_same, container_of, read, rows_of, sample, shard_of
 
 
 @pytest.fixture
@@ -64,7 +64,7 @@ def test_keys_of_nested_plain_data(dump, protocol):
         "notes": {"lr": 0.1, "none": None, "tags": {"a"}, "blob": bytearray(b"ab")},
     }
     path = dump(value, protocol)
-    assert pickled.looks_like(path.read_bytes()[:16])
+    assert identify(str(path))[0].name == "pickle"
     for key in ("train/0", "again", "records/x", "pairs/0"):
         assert_same(read(path, key), x)
     assert read(path, "train/1").tolist() == [1, 2]
@@ -78,12 +78,12 @@ def test_keys_of_nested_plain_data(dump, protocol):
 def test_big_arrays_stay_in_the_file(dump, protocol):
     x = np.random.default_rng(0).random((900, 300))
     path = dump({"x": x, "y": x[:, :99].copy(), "note": "hi"}, protocol)
-    before = tally().bytes_read
-    piece = piece_of(path, "x")
-    assert tally().bytes_read - before < 10_000
-    assert isinstance(piece, Extent) == (protocol > 2)
+    before = io_stats().bytes_read
+    shard = shard_of(path, "x")
+    assert io_stats().bytes_read - before < 10_000
+    assert isinstance(shard, ContiguousShard) == (protocol > 2)
     for start in (700, 3, 898, 350):
-        assert_same(rows_of(piece, start, start + 2), x[start : start + 2])
+        assert_same(rows_of(shard, start, start + 2), x[start : start + 2])
 
 
 @pytest.mark.parametrize("protocol", [2, 3, 5])
@@ -125,8 +125,8 @@ def test_payload_over_4_gib(tmp_path):
         out.write(head + b"\x8e" + struct.pack("<Q", 5 << 30))
         out.seek((5 << 30) - 1, os.SEEK_CUR)
         out.write(b"\x2a" + tail)
-    piece = piece_of(tmp_path / "big.pkl", "x")
-    assert piece.shape == (0x5000, 1 << 18) and rows_of(piece, 0x4FFF)[0, -2:].tolist() == [0, 42]
+    shard = shard_of(tmp_path / "big.pkl", "x")
+    assert shard.shape == (0x5000, 1 << 18) and rows_of(shard, 0x4FFF)[0, -2:].tolist() == [0, 42]
     assert read(tmp_path / "big.pkl", "y").tolist() == [1, 2]
 
 
@@ -209,19 +209,19 @@ def test_absurd_and_unusable_pickles_are_refused(dump, value, cause):
 @pytest.mark.parametrize("filler", [b"]\x94", b"(1", b"]Na"])
 def test_a_pickle_without_values_is_refused_from_its_start(dump, filler):
     path = dump(b"\x80\x04](" + filler * 5_000_000 + b"e.")
-    before = tally().bytes_read
+    before = io_stats().bytes_read
     with pytest.raises(DataError, match="opcodes for only 0 numbers and strings"):
-        entries_of(path)
-    assert tally().bytes_read - before < 500_000
+        container_of(path)
+    assert io_stats().bytes_read - before < 500_000
 
 
 @pytest.mark.parametrize(
     ("limit", "cause"),
-    [("pickle_reader.MAX_OPCODES", "opcodes"), ("pickle_tape.MAX_VALUE_BYTES", "Python values")],
+    [("pickle.reader.MAX_OPCODES", "opcodes"), ("pickle.tape.MAX_VALUE_BYTES", "Python values")],
 )
 def test_caps_on_time_and_memory(dump, monkeypatch, limit, cause):
     path = dump([str(number) for number in range(2000)])
-    assert len(entries_of(path)) == 1
+    assert len(container_of(path)) == 1
     monkeypatch.setattr(f"keras_bigdata.formats.{limit}", 1000)
     with pytest.raises(DataError, match=f"{cause}, which is over the limit"):
-        entries_of(path)
+        container_of(path)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import keras_bigdata as kbd
-from keras_bigdata.formats.impostors import identify
-from keras_bigdata.storage.local import File
+from keras_bigdata.formats.registry import identify
+from keras_bigdata.storage.locations import open_source
 
 READABLE = [
     "blosc_bigendian.h5",
@@ -40,10 +40,10 @@ def assert_equal(found, expected):
 
 @pytest.mark.parametrize("name", READABLE)
 def test_every_dataset_equals_h5py(public_files, name):
-    kind, entries = identify(File(public_files / name))
+    kind, container = identify(open_source(public_files / name))
     with h5py.File(public_files / name) as file:
-        assert (kind, list(entries)) == ("hdf5", datasets(file))
-        for key in entries:
+        assert (kind, list(container)) == ("hdf5", datasets(file))
+        for key in container:
             expected = file[key][:]
             array = kbd.open_array(public_files / name, key)
             rows = np.random.default_rng(0).integers(0, len(expected), 9)

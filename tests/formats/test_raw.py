@@ -3,7 +3,7 @@ import pytest
 
 from keras_bigdata import DataError
 from keras_bigdata.formats import raw
-from keras_bigdata.storage.local import File
+from keras_bigdata.storage.locations import open_source
 from tests.formats.numpy_helpers import assert_same, rows_of, sample
 
 ARRAY = sample((10, 4, 3), ">i2")
@@ -12,7 +12,7 @@ ARRAY = sample((10, 4, 3), ">i2")
 @pytest.fixture
 def file(tmp_path):
     (tmp_path / "x.dat").write_bytes(b"header" + ARRAY.tobytes())
-    return File(tmp_path / "x.dat")
+    return open_source(tmp_path / "x.dat")
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ def file(tmp_path):
     ],
 )
 def test_ways_to_give_a_shape(file, dtype, shape, expected):
-    assert_same(rows_of(raw.entry(file, dtype, shape, 6).piece()), expected)
+    assert_same(rows_of(raw.stored_array(file, dtype, shape, 6).shard()), expected)
 
 
 @pytest.mark.parametrize(
@@ -47,5 +47,5 @@ def test_ways_to_give_a_shape(file, dtype, shape, expected):
 )
 def test_a_description_that_does_not_fit_is_refused(file, dtype, shape, offset, message):
     with pytest.raises(DataError, match=message) as caught:
-        raw.entry(file, dtype, shape, offset)
+        raw.stored_array(file, dtype, shape, offset)
     assert "x.dat" in str(caught.value)

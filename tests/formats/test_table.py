@@ -3,7 +3,8 @@ import pandas as pd
 import pytest
 
 from keras_bigdata import DataError
-from keras_bigdata.formats import table
+from keras_bigdata.formats.csv import read_table
+from tests.formats.numpy_helpers import container_of
 
 PLAIN = "file,class,weight\na.npy,cat,0.5\nb.npy,dög,1234.25\nc.npy,cat,-2.75\n"
 EXPECTED = {
@@ -55,7 +56,7 @@ SPELLINGS = {
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_every_spelling_gives_the_same_columns(write, spelling):
-    read = table.read_table(write(SPELLINGS[spelling]))
+    read = read_table(write(SPELLINGS[spelling]))
     assert {name: read.column(name).tolist() for name in EXPECTED} == EXPECTED
 
 
@@ -88,7 +89,7 @@ def test_every_spelling_gives_the_same_columns(write, spelling):
     ],
 )
 def test_types_of_columns(write, content, expected):
-    found = table.entries(write(content))["V"].piece().values
+    found = container_of(write(content))["V"].shard().values
     assert found.dtype == expected.dtype
     np.testing.assert_array_equal(found, expected)
 
@@ -120,11 +121,11 @@ def test_types_of_columns(write, content, expected):
 )
 def test_ambiguous_tables_name_the_cause(write, content, cause):
     with pytest.raises(DataError, match=rf"labels\.csv.*{cause}"):
-        table.read_table(write(content)).column("v")
+        read_table(write(content)).column("v")
 
 
 def test_file_names_stay_text_and_rows_are_whole_numbers(write):
-    read = table.read_table(write('File Name,row,part\n007,"1,234",0.5\n="08",7.0,1\n'))
+    read = read_table(write('File Name,row,part\n007,"1,234",0.5\n="08",7.0,1\n'))
     assert read.column(read.file_column()).tolist() == ["007", "08"]
     assert read.integers("row").tolist() == [1234, 7]
     with pytest.raises(DataError, match=r"line 2: part is '0\.5'"):
@@ -132,15 +133,15 @@ def test_file_names_stay_text_and_rows_are_whole_numbers(write):
 
 
 def test_a_series_that_pandas_wrote_without_a_name(write):
-    assert table.read_table(write(pd.Series([5, 6]).to_csv())).column("0").tolist() == [5, 6]
+    assert read_table(write(pd.Series([5, 6]).to_csv())).column("0").tolist() == [5, 6]
 
 
 @pytest.mark.parametrize("content", ["file,class\na,cat\nb,dog\n", "id,kind\n1,cat\n2,dog\n"])
 def test_a_label_is_not_taken_for_a_column(write, content):
-    assert "cat" not in table.entries(write(content))
+    assert "cat" not in container_of(write(content))
 
 
 def test_a_real_label_file_equals_pandas(public_files):
     path = public_files / "raccoon_labels.csv"
     for name, column in pd.read_csv(path).items():
-        assert table.read_table(path).column(name).tolist() == column.tolist()
+        assert read_table(path).column(name).tolist() == column.tolist()

@@ -12,9 +12,11 @@ import psutil
 import pytest
 
 import keras_bigdata as kbd
-from keras_bigdata.formats import decoded, strided
-from keras_bigdata.loading.row_cache import Held
-from keras_bigdata.order import blocks
+from keras_bigdata.formats import strided
+from keras_bigdata.loading.pipeline import pipeline_of
+from keras_bigdata.loading.row_cache import RowBuffer
+from keras_bigdata.order import window_shuffle
+from keras_bigdata.storage import decoded
 from tests.loading.samples import flat, ids, table, write_gzip, write_shards
 
 ROWS, MEMORY = 32_000, 400_000
@@ -35,22 +37,22 @@ def stored_bytes(path):
 
 
 def bytes_read(loader):
-    return loader._course().meter.bytes_read
+    return pipeline_of(loader).stats.bytes_read
 
 
 @pytest.fixture
 def held_bytes(monkeypatch):
     """At each load, the size of all the windows that are alive and have been loaded into."""
-    sizes, alive, read = [], weakref.WeakSet(), Held._read
+    sizes, alive, read = [], weakref.WeakSet(), RowBuffer._read
     counting = threading.Lock()
 
     def watched(held, ranges):
         with counting:
             alive.add(held)
-            sizes.append(sum(each._values.nbytes for each in alive))
+            sizes.append(sum(each.values.nbytes for each in alive))
         read(held, ranges)
 
-    monkeypatch.setattr(Held, "_read", watched)
+    monkeypatch.setattr(RowBuffer, "_read", watched)
     return sizes
 
 
@@ -178,7 +180,7 @@ def test_a_dropped_loader_leaves_no_hdf5_file_open(tmp_path):
 def few_checkpoints(monkeypatch):
     """The deflated streams of a large data set, at a thirtieth of the count and a sixteenth of the spacing."""
     monkeypatch.setattr(decoded, "MAX_CHECKPOINTS", 48)
-    monkeypatch.setattr(blocks, "_CHECKPOINTS", 32)
+    monkeypatch.setattr(window_shuffle, "_CHECKPOINTS", 32)
     for name in ("_BLOCK", "_SMALL_BLOCK"):
         monkeypatch.setattr(strided, name, 1 << 16)
     gc.collect()
@@ -191,7 +193,7 @@ def test_window_blocks_start_at_the_checkpoints_that_are_kept(tmp_path, few_chec
         np.savez_compressed(tmp_path / f"part_{number}.npz", x=part)
     size = sum(path.stat().st_size for path in tmp_path.iterdir())
     loader = kbd.Loader(tmp_path, memory="60MB", batch_size=16)
-    assert loader._run.order.width >= 28
+    assert pipeline_of(loader).plan.width >= 28
     list(loader)
     before = bytes_read(loader)
     loader.close()

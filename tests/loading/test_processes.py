@@ -13,7 +13,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from keras_bigdata.loading import shared_memory
+from keras_bigdata.workers import shared_memory
 from keras_bigdata.workers.processes import Processes, WorkerDied
 from tests.loading import leaks
 
@@ -106,7 +106,7 @@ def test_shared_memory_stays_bounded_as_sizes_change_and_after_hoarding(monkeypa
         for size in range(2**15, 2**20, 2**13):
             pool.call(np.ones, size, "uint8")
         assert sum(leaks.segments()) - before <= 6 * 2**20
-        assert os.fstat(pool._crew.arena.descriptor).st_blocks * 512 <= 6 * 2**20
+        assert os.fstat(pool._pool.arena.descriptor).st_blocks * 512 <= 6 * 2**20
 
 
 @pytest.mark.parametrize("lack", ["memfd", "room", "linux"])

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import keras_bigdata as kbd
+from keras_bigdata.loading.pipeline import pipeline_of
 from tests.loading.samples import flat, ids, table, write_gzip, write_shards
 
 
@@ -45,7 +46,7 @@ def test_a_window_shuffle_decodes_each_block_once_a_pass(thousand_blocks, memory
     loader = whole.with_options(workers=workers, batch_size=100).shard(ranks - 1, ranks)
     rows = flat(loader)
     assert len(set(rows)) == len(rows) == 64_000 // ranks
-    read = loader._course().meter.bytes_read
+    read = pipeline_of(loader).stats.bytes_read
     assert read == stored if ranks == 1 else read < 1.05 * stored / ranks
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import keras_bigdata as kbd
-from keras_bigdata.loading import slabs
+from keras_bigdata.arrays import scan
 from tests.loading.rows import served
 
 VALUES = np.random.default_rng(0).normal(size=(300, 5, 3))
@@ -12,7 +12,7 @@ VALUES = np.random.default_rng(0).normal(size=(300, 5, 3))
 
 @pytest.fixture
 def small_slabs(monkeypatch):
-    monkeypatch.setattr(slabs, "_SLAB_BYTES", 5000)
+    monkeypatch.setattr(scan, "SLAB_BYTES", 5000)
 
 
 def assert_as_numpy(stats, values, axis=None, ddof=0):

@@ -3,9 +3,8 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from keras_bigdata.order.window_shuffle import block_edges
-from keras_bigdata.order.plans import FullShuffle, Order, WindowShuffle
-from keras_bigdata.order.schedule import Point, Schedule
+from keras_bigdata.order.plans import FullShuffle, InOrder, Point, Schedule
+from keras_bigdata.order.window_shuffle import WindowShuffle, block_edges
 
 
 def batches(order, number=0):
@@ -38,7 +37,7 @@ def test_the_ranks_together_serve_every_row_once(layout, batch_size, ranks, drop
     for rank in range(ranks):
         plan = Schedule(len(rows), batch_size, drop, rank, ranks)
         order = [
-            Order(rows, plan),
+            InOrder(rows, plan),
             FullShuffle(rows, plan, 3),
             WindowShuffle(rows, plan, 3, edges, width),
             WindowShuffle(rows, plan, 3, edges, width, exact=True),

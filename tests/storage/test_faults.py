@@ -57,7 +57,7 @@ def test_passing_faults_leave_the_batches_as_they_are(tmp_path, disk, kind, faul
 def test_a_stale_descriptor_is_replaced(tmp_path, disk):
     np.save(tmp_path / "x.npy", table(10))
     array = kbd.open_array(tmp_path / "x.npy")
-    stale = array._pieces[0].file.descriptor()
+    stale = array.layout.shards[0].source.descriptor()
 
     def fault(descriptor, *_):
         if descriptor == stale.number:

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import keras_bigdata as kbd
-from keras_bigdata.storage import descriptors, native
+from keras_bigdata.base.arguments import parse_bytes
+from keras_bigdata.storage import local, native
 from keras_bigdata.storage.buffers import BufferPool
 from keras_bigdata.storage.cache import BlockCache
-from keras_bigdata.storage.local import File
-from keras_bigdata.base.arguments import parse_bytes
+from keras_bigdata.storage.locations import open_source
 
 MISSING = {
     "native": (),
@@ -40,7 +40,7 @@ def save_cold(path, values, header):
 @pytest.mark.parametrize("kept", [0, 8192])
 @pytest.mark.parametrize(("width", "header"), [(792, True), (1 << 20, False), ((5 << 19) + 13, True)])
 def test_cold_and_warm_rows_equal_numpy(tmp_path, monkeypatch, system, width, header, kept):
-    monkeypatch.setattr(descriptors, "_MOST_KEPT", kept)
+    monkeypatch.setattr(local, "_MOST_KEPT", kept)
     count = 300 if width < 1000 else 6
     values = np.frombuffer(np.random.default_rng(0).bytes(count * width), np.uint8).reshape(count, width)
     for number, part in enumerate(np.split(values, 3)):
@@ -56,11 +56,11 @@ def test_cold_and_warm_rows_equal_numpy(tmp_path, monkeypatch, system, width, he
 def test_ranges_of_many_sizes_are_gathered_back_to_back(tmp_path, system):
     data = np.random.default_rng(0).bytes(5000)
     (tmp_path / "bytes").write_bytes(data)
-    file, out = File(tmp_path / "bytes"), bytearray(1010)
-    file.gather(np.array([4000, 7, 7]), np.array([1000, 0, 10]), out)
+    file, out = open_source(tmp_path / "bytes"), bytearray(1010)
+    file.read_ranges(np.array([4000, 7, 7]), np.array([1000, 0, 10]), out)
     assert out == data[4000:] + data[7:17]
     with pytest.raises(kbd.DataError, match="truncated"):
-        file.gather(np.array([4999]), 2, out)
+        file.read_ranges(np.array([4999]), 2, out)
 
 
 def test_a_buffer_is_reused_only_when_nobody_holds_it():

@@ -133,21 +133,21 @@ def second_of_two(monkeypatch):
 
 
 def test_a_second_fit_shards_no_further_and_predict_still_gets_every_row(second_of_two):
-    from keras_bigdata.training.distribution import course_for
+    from keras_bigdata.training.distribution import cursor_for
 
     whole = kbd.Loader(np.arange(16), batch_size=4, shuffle=False)
     second_of_two.auto_shard_dataset = False
-    assert len(course_for(whole, "fit", None)) == 4
+    assert len(cursor_for(whole, "fit", None)) == 4
     second_of_two.auto_shard_dataset = True
     for _ in range(2):
-        assert course_for(whole, "fit", None).batch(1)[0].tolist() == [12, 13, 14, 15]
-    assert len(course_for(whole, "predict", None)) == 4
+        assert cursor_for(whole, "fit", None).fetch(1)[0].tolist() == [12, 13, 14, 15]
+    assert len(cursor_for(whole, "predict", None)) == 4
 
 
 def test_what_cannot_be_sharded_as_the_distribution_asks_is_refused(second_of_two):
-    from keras_bigdata.training.distribution import course_for
+    from keras_bigdata.training.distribution import cursor_for
 
     with pytest.raises(ValueError, match=r"is rank 0 of 3, but .* rank 1 of 2"):
-        course_for(kbd.Loader(np.arange(16)).shard(0, 3), "fit", None)
+        cursor_for(kbd.Loader(np.arange(16)).shard(0, 3), "fit", None)
     with pytest.raises(ValueError, match="auto_shard_dataset=False"):
-        course_for(kbd.image.ImageDataGenerator().flow(np.zeros((4, 2, 2, 3))), "fit", None)
+        cursor_for(kbd.image.ImageDataGenerator().flow(np.zeros((4, 2, 2, 3))), "fit", None)

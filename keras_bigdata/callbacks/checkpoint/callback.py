@@ -7,12 +7,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import keras
 
+from keras_bigdata.base.arguments import is_whole
 from keras_bigdata.callbacks.checkpoint import lock, randomness, settings, snapshot
 from keras_bigdata.callbacks.checkpoint.folder import Folder
 from keras_bigdata.callbacks.checkpoint.ranks import Ranks
@@ -67,7 +67,7 @@ class Checkpoint(keras.callbacks.Callback):
                 f"Checkpoint cannot seek in a {type(sequence).__name__}. Give it, and fit, one of "
                 "keras_bigdata's Sequence classes or image flows; ArraySequence takes Loader's arguments."
             )
-        if not _is_count(keep):
+        if not is_whole(keep, 1):
             raise ValueError(f"keep={keep!r} is not a number of checkpoints. Give 1 or more.")
         if "://" in os.fspath(directory):
             raise ValueError(f"{directory} is a URL. Checkpoint needs a local or mounted directory.")
@@ -270,13 +270,9 @@ class Checkpoint(keras.callbacks.Callback):
             print(line, flush=True)
 
 
-def _is_count(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
-
-
 def _interval(every: Any) -> tuple[int | None, float | None]:
     """The steps and the seconds between two saves."""
-    if _is_count(every):
+    if is_whole(every, 1):
         return int(every), None
     if every == "epoch":
         return None, None

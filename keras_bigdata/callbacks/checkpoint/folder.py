@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from keras_bigdata.callbacks.checkpoint import archive
 from keras_bigdata.base.errors import DataError
+from keras_bigdata.callbacks.checkpoint import archive
 
 _NAME = re.compile(r"checkpoint-(\d{6,})\.kbd")
 _DRAFT = re.compile(r"\.checkpoint-\d{6,}\.kbd\.[0-9a-f]{8}\.partial")

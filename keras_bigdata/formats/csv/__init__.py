@@ -1,34 +1,62 @@
 """CSV and TSV tables, as spreadsheets save them: labels, and lists of splits."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
 
-from keras_bigdata.formats import table_numbers as numbers
-from keras_bigdata.formats import table_text
-from keras_bigdata.formats.container import Entry, Refused, listed
-from keras_bigdata.formats.shard import Piece, Values
-from keras_bigdata.formats.strided import InMemory
-from keras_bigdata.formats.csv.cells import FILE_COLUMNS, USUAL_NAMES, fold
-from keras_bigdata.base.errors import DataError
-from keras_bigdata.storage.local import File
+from keras_bigdata.base.errors import DataError, listed
+from keras_bigdata.formats.container import (
+    Candidate,
+    Container,
+    Format,
+    MemoryArray,
+    RefusedArray,
+    StoredArray,
+)
+from keras_bigdata.formats.csv import numbers
+from keras_bigdata.formats.csv.cells import (
+    FILE_COLUMNS,
+    USUAL_NAMES,
+    Row,
+    decode_text,
+    find_header,
+    fold,
+    split_cells,
+)
+from keras_bigdata.formats.impostors import refuse_impostor
+from keras_bigdata.formats.shard import MemoryShard, Shard
+from keras_bigdata.storage.locations import open_source
 
-SUFFIXES = (".csv", ".tsv")
 MAX_TABLE_BYTES = 256 << 20
 
 _TOTALS = ("total", "totals", "grand_total")
 
 
+class CsvFormat(Format):
+    """A table's columns, as arrays."""
+
+    name = "table"
+    suffixes = (".csv", ".tsv")
+    is_sidecar = True
+
+    def claims(self, file: Candidate) -> bool:
+        return file.source.path.lower().endswith(self.suffixes)
+
+    def open(self, file: Candidate) -> Container:
+        refuse_impostor(file)
+        return _Columns(read_table(file.source.path))
+
+
 class Table:
     """The cells of a table. Columns are found by name, in any letter case."""
 
-    def __init__(self, path: str, separator: str, rows: list[table_text.Row], expected: str = "") -> None:
+    def __init__(self, path: str, separator: str, rows: list[Row], expected: str = "") -> None:
         self.path = path
         self._separator = separator
         self._all_rows = rows
-        start = table_text.find_header(rows, [fold(expected)] if expected else USUAL_NAMES, path)
+        start = find_header(rows, [fold(expected)] if expected else USUAL_NAMES, path)
         self._header_line, self._header = rows[start]
         self.names = [name for name in self._header if name]
         self._folded = [fold(name) for name in self.names]
@@ -218,18 +246,18 @@ def _is_total(cells: list[str]) -> bool:
 
 
 def read_table(path: str | os.PathLike[str]) -> Table:
-    file = File(os.path.expanduser(path))
+    file = open_source(os.path.expanduser(path))
     if file.size > MAX_TABLE_BYTES:
         raise DataError(
             f"{file.path} has {file.size:,} bytes, and a table is held in RAM, so the limit is "
             f"{MAX_TABLE_BYTES:,}. Save the columns that you need as .npy files."
         )
-    text = table_text.decode(bytes(file.read(0, file.size)), file.path)
+    text = decode_text(bytes(file.read(0, file.size)), file.path)
     file.close()
-    return Table(file.path, *table_text.split(text, file.path))
+    return Table(file.path, *split_cells(text, file.path))
 
 
-class Column(Values):
+class ColumnShard(MemoryShard):
     """A column's values, which remember their table, so that they can be joined on its file column."""
 
     def __init__(self, values: np.ndarray, table: Table, name: str) -> None:
@@ -238,16 +266,16 @@ class Column(Values):
         self.name = name
 
 
-class _ColumnEntry(InMemory):
+class _ColumnArray(MemoryArray):
     def __init__(self, table: Table, name: str) -> None:
         super().__init__(table.path, name, table.column(name))
         self.table = table
 
-    def _piece(self, axis: int | None, field: tuple[str, ...]) -> Piece:
-        return Column(self.values, self.table, self.key) if axis == 0 else super()._piece(axis, field)
+    def _shard(self, axis: int | None, field: tuple[str, ...]) -> Shard:
+        return ColumnShard(self.values, self.table, self.key) if axis == 0 else super()._shard(axis, field)
 
 
-class _Columns(Mapping[str, Entry]):
+class _Columns(Container):
     def __init__(self, table: Table) -> None:
         self.table = table
 
@@ -260,16 +288,11 @@ class _Columns(Mapping[str, Entry]):
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and name in self.table.with_column(name)
 
-    def __getitem__(self, name: str) -> Entry:
+    def __getitem__(self, name: str) -> StoredArray:
         table = self.table.with_column(name)
         if name not in table:
             raise KeyError(name)
         try:
-            return _ColumnEntry(table, name)
+            return _ColumnArray(table, name)
         except DataError as error:
-            return Refused(table.path, name, str(error), (len(table),))
-
-
-def entries(path: str | os.PathLike[str]) -> Mapping[str, Entry]:
-    """The table's columns, as arrays."""
-    return _Columns(read_table(path))
+            return RefusedArray(table.path, name, str(error), (len(table),))

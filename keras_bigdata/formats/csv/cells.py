@@ -1,8 +1,8 @@
 """From the bytes of a CSV or TSV file to its rows: the encoding, the separator and the header."""
 
-import codecs
 import csv
 import io
+import json
 import re
 import unicodedata
 from collections import Counter
@@ -18,12 +18,6 @@ USUAL_NAMES = (*FILE_COLUMNS, "split", "class", "label", "labels", "target")
 
 Row = tuple[int, list[str]]
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", re.IGNORECASE)
 # A number or a file name with its suffix is a value, never a column's name.
 _VALUE = re.compile(rf"{_NUMBER.pattern}|.+\.(np[yz]|h5|hdf5?|png|jpe?g|wav|dat|bin|pkl|mat)", re.IGNORECASE)
@@ -41,30 +35,27 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).casefold().strip().lstrip("# "))
 
 
-def decode(data: bytes, path: str) -> str:
+def decode_text(data: bytes, path: str) -> str:
+    from charset_normalizer import from_bytes
+
     for starts, what in _OTHER_FILES:
         if data[:200].lstrip().startswith(starts):
             raise DataError(f"{path} is {what}.")
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8")
-    if encoding == "utf-8" and 0 in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        # Without a mark of Unicode, this is what a spreadsheet on Windows writes.
-        if encoding != "utf-8" or data.startswith(codecs.BOM_UTF8):
-            raise DataError(
-                f"{path} is not valid {encoding} at byte {error.start:,}. Save it again."
-            ) from error
-        text = data.decode("cp1252", "replace")
-    text = text.rstrip("\0\x1a")
+    # Without a list of candidates, a short table in Windows-1252 can pass for Chinese.
+    encodings = [json.detect_encoding(data).removesuffix("-sig"), "cp1252"]
+    decoded = from_bytes(data, cp_isolation=encodings, threshold=1.0, preemptive_behaviour=False).best()
+    if decoded is None:
+        raise DataError(
+            f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as CSV in UTF-8."
+        )
+    text = str(decoded).rstrip("\0\x1a")
     if _NOT_TEXT.search(text):
         raise DataError(f"{path} is not a table: it holds binary data. Save it as CSV, or rename it.")
     # macOS writes an accent as a character of its own, which would make one class look like two.
     return unicodedata.normalize("NFC", text).replace("\ufeff", "").replace("\u200b", "")
 
 
-def split(text: str, path: str) -> tuple[str, list[Row]]:
+def split_cells(text: str, path: str) -> tuple[str, list[Row]]:
     """The separator, and the line number and cells of each row that is not blank."""
     if stated := re.match(r'"?sep=(.)"?[^\w\r\n]*(?=[\r\n])', text, re.IGNORECASE):
         separator, text = stated[1], text[stated.end() :]

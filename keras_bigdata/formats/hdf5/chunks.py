@@ -1,49 +1,60 @@
 """Chunked HDF5 datasets, read by position and inflated outside h5py's lock."""
 
+import array
 import math
 from collections.abc import Sequence
+from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 
-from keras_bigdata.formats import hdf5_filters as filters
-from keras_bigdata.formats.container import Entry
-from keras_bigdata.formats.hdf5.handles import Dataset, turn
-from keras_bigdata.formats.hdf5_table import ChunkTable, chunk_grid
-from keras_bigdata.formats.indexable import row_layout
-from keras_bigdata.formats.shard import Piece
 from keras_bigdata.base.errors import DataError
-from keras_bigdata.storage.local import File
-from keras_bigdata.storage.inflating import inflate_chunks
+from keras_bigdata.formats.container import StoredArray
+from keras_bigdata.formats.hdf5 import filters
+from keras_bigdata.formats.hdf5.chunks import ChunkTable
+from keras_bigdata.formats.hdf5.handles import Dataset, opened, turn
+from keras_bigdata.formats.shard import Box, Shard, as_slices
+from keras_bigdata.formats.sliced import in_stored_order, row_layout
+from keras_bigdata.formats.strided import c_strides, read_strided
+from keras_bigdata.storage.cache import BlockCache
+from keras_bigdata.storage.native import inflate_chunks
+from keras_bigdata.storage.source import ByteSource
 
 # Chunks are decoded this many bytes at a time: few calls, yet still in the CPU's cache.
 _STEP_BYTES = 1 << 20
 # A row's share of an uncompressed chunk is worth a read of its own from this size.
 _WORTH_A_READ = 2048
+_SMALL_CHUNK_BYTES = 1 << 14
 
 
-class Chunked(Piece):
+class ChunkedShard(Shard):
     """Rows in chunks with no filters but gzip, shuffle and fletcher32.
 
     A *band* is all the chunks that hold the same rows, and a *cell* is one chunk's part of a sample.
     """
 
-    file: File
+    source: ByteSource
 
     def __init__(
-        self, dataset: Dataset, entry: Entry, codes: Sequence[int], axis: int, field: Sequence[str] = ()
+        self,
+        dataset: Dataset,
+        stored_array: StoredArray,
+        codes: Sequence[int],
+        axis: int,
+        field: Sequence[str] = (),
     ) -> None:
-        super().__init__(entry.path, *row_layout(entry, axis, field))
-        assert entry.chunks
-        self.file = dataset.file
+        super().__init__(stored_array.path, *row_layout(stored_array, axis, field))
+        assert stored_array.chunks
+        self.source = dataset.file
         self._dataset = dataset
-        self._label = entry.label
+        self._label = stored_array.label
         self._codes = tuple(codes)
         self._axis = axis
         self._field = tuple(field)
-        self._stored = entry.dtype
-        self._extent = entry.shape
-        self._chunk = entry.chunks
+        self._stored = stored_array.dtype
+        self._extent = stored_array.shape
+        self._chunk = stored_array.chunks
         self._chunk_bytes = math.prod(self._chunk) * self._stored.itemsize
         self._grid = chunk_grid(self._extent, self._chunk)
         self._band_rows = self._chunk[axis]
@@ -68,7 +79,7 @@ class Chunked(Piece):
     def table(self) -> ChunkTable:
         if self._table is None:
             with turn():
-                self._table = self._table or ChunkTable(self.file, self._dataset.name, self._label)
+                self._table = self._table or ChunkTable(self.source, self._dataset.name, self._label)
         return self._table
 
     def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
@@ -81,7 +92,7 @@ class Chunked(Piece):
             self._fill(np.arange(band, band + bands), np.full(bands, skip), target)
             row += bands * count
 
-    def take_into(self, rows: np.ndarray, out: np.ndarray, slots: np.ndarray) -> None:
+    def _read_rows(self, rows: np.ndarray, out: np.ndarray, slots: np.ndarray) -> None:
         if not len(rows):
             return
         first = int(slots.min())
@@ -95,6 +106,28 @@ class Chunked(Piece):
             values = np.empty((len(some), *out.shape[1:]), out.dtype)
             self._fill(*np.divmod(some, self._band_rows), values[:, None])
             out[slots[at : at + step]] = values
+
+    def read_box(self, box: Box, out: np.ndarray, cache: BlockCache) -> None:
+        """Only the chunks that the box touches are read. Decoded ones are cached, each by its number."""
+        # Where a chunk is a block of whole rows, the row cache has it already, and many are read in one call.
+        if self._field or (self._whole_samples and (self._codes or self._chunk_bytes <= _SMALL_CHUNK_BYTES)):
+            super().read_box(box, out, cache)
+            return
+        box, out = in_stored_order(box, self._axis), np.moveaxis(out, 0, self._axis)
+        for parts in product(*map(_cut_by_chunks, box, self._chunk)):
+            corner, inside, places = zip(*parts, strict=True)
+            number = int(np.ravel_multi_index(corner, self._grid))
+            place = self.table.places(np.array([number]))[0]
+            if self._codes or not self.table.sizes[place]:
+                out[places] = cache.get((self, number), partial(self._read_chunk, number))[as_slices(inside)]
+            else:
+                offset, strides = int(self.table.offsets[place]), c_strides(self._chunk, self._stored)
+                read_strided(self.source, offset, strides, self._stored, inside, out[places])
+
+    def _read_chunk(self, number: int) -> np.ndarray:
+        raw = np.empty((1, self._chunk_bytes), np.uint8)
+        self._load(np.array([number]), np.zeros(1, np.int64), raw)
+        return raw.view(self._stored).reshape(self._chunk)
 
     def _fill(self, bands: np.ndarray, skips: np.ndarray, out: np.ndarray) -> None:
         """Set `out[i]` to the `out.shape[1]` rows of band `bands[i]` that follow its first `skips[i]`."""
@@ -161,13 +194,13 @@ class Chunked(Piece):
                 self._load(numbers[~left], skips[~left], rest)
                 out[~left] = rest
         elif not self._codes:
-            self.file.gather(offsets + starts, out.shape[1], out)
+            self.source.read_ranges(offsets + starts, out.shape[1], out)
         else:
             stored = np.empty(int(sizes.sum()), np.uint8)
-            self.file.gather(offsets, sizes, stored)
-            self._decode(stored.data, sizes, skipped, numbers, out)
+            self.source.read_ranges(offsets, sizes, stored)
+            self._unfilter(stored.data, sizes, skipped, numbers, out)
 
-    def _decode(
+    def _unfilter(
         self, stored: memoryview, sizes: np.ndarray, skipped: np.ndarray, numbers: np.ndarray, out: np.ndarray
     ) -> None:
         codes, size, itemsize = self._codes, self._chunk_bytes, self._stored.itemsize
@@ -216,6 +249,17 @@ class Chunked(Piece):
         )
 
 
+def _cut_by_chunks(indices: range, size: int) -> list[tuple[int, range, slice]]:
+    """For each chunk of `size` that `indices` touch: its number, those in it, and their places in `indices`."""
+    parts, done = [], 0
+    while done < len(indices):
+        number, first = divmod(indices[done], size)
+        inside = range(first, size, indices.step)[: len(indices) - done]
+        parts.append((number, inside, slice(done, done + len(inside))))
+        done += len(inside)
+    return parts
+
+
 def _copy(values: np.ndarray, out: np.ndarray) -> None:
     if (
         values.dtype == out.dtype
@@ -226,3 +270,71 @@ def _copy(values: np.ndarray, out: np.ndarray) -> None:
         run = np.dtype((np.void, out.shape[-1] * out.itemsize))
         values, out = values.view(run), out.view(run)
     out[...] = values
+
+
+def chunk_grid(shape: tuple[int, ...], chunks: tuple[int, ...]) -> tuple[int, ...]:
+    """How many chunks lie along each axis."""
+    return tuple(-(-size // chunk) for size, chunk in zip(shape, chunks, strict=True))
+
+
+def can_list_chunks(dataset: Any) -> bool:
+    """Whether HDF5 can be trusted to say which chunk is which."""
+    unlimited = [axis for axis, size in enumerate(dataset.maxshape) if size is None]
+    # In the index that new files use for one unlimited axis, HDF5 reports positions as if it were the first.
+    return hasattr(dataset.id, "chunk_iter") and (len(unlimited) != 1 or unlimited == [0])
+
+
+class ChunkTable:
+    """Offset, size and skipped filters by a chunk's number, counted in C order: 13 bytes a chunk."""
+
+    def __init__(self, file: ByteSource, name: str, label: str) -> None:
+        found = array.array("Q")
+
+        def note(chunk: Any) -> None:
+            found.extend(chunk[0] + chunk[1:])
+
+        with opened(file, label) as handle:
+            dataset = handle.dataset(name)
+            shape, chunks = dataset.shape, dataset.chunks
+            dataset.id.chunk_iter(note)
+            columns = np.frombuffer(found, np.int64).reshape(-1, len(shape) + 3)
+            corners = columns[:, :-3]
+            inside = ((corners >= 0) & (corners < shape)).all(axis=1)
+            columns = columns if inside.all() else columns[inside]
+            base = _base(file, dataset, columns, handle.root.userblock_size)
+        grid = chunk_grid(shape, chunks)
+        numbers = np.ravel_multi_index(tuple((columns[:, :-3] // chunks).T), grid)
+        order = np.argsort(numbers, kind="stable")
+        skipped, offsets, sizes = (columns[order, column] for column in (-3, -2, -1))
+        offsets += base
+        if ((offsets < 0) | (sizes <= 0) | (sizes > file.size - offsets)).any():
+            raise DataError(
+                f"{label} has chunks beyond the end of the file, which is damaged or truncated. Download or "
+                "copy it again."
+            )
+        numbers = numbers[order]
+        if (numbers[1:] == numbers[:-1]).any():
+            raise DataError(f"{label} lists a chunk twice: the file is damaged. Copy or write it again.")
+        self._numbers = None if len(numbers) == math.prod(grid) else numbers
+        # One more place, of size 0, stands for every chunk that was never written.
+        self.offsets = np.append(offsets, 0)
+        self.sizes = np.append(sizes, 0).astype(np.uint32 if sizes.max(initial=0) < 2**32 else np.int64)
+        self.skipped = np.append(skipped, 0).astype(np.uint8)
+
+    def places(self, numbers: np.ndarray) -> np.ndarray:
+        """Where these chunks stand in `offsets`, `sizes` and `skipped`."""
+        if self._numbers is None:
+            return numbers
+        places = np.searchsorted(self._numbers, numbers)
+        written = places < len(self._numbers)
+        written[written] = self._numbers[places[written]] == numbers[written]
+        return np.where(written, places, len(self._numbers))
+
+
+def _base(file: ByteSource, dataset: Any, columns: np.ndarray, user_block: int) -> int:
+    """What to add to a chunk's address: only some versions of HDF5 count the user block in it."""
+    if not user_block or not len(columns):
+        return 0
+    *corner, _, offset, size = columns[columns[:, -2].argmin()].tolist()
+    stored = dataset.id.read_direct_chunk(tuple(corner))[1]
+    return 0 if file.read(offset, size) == stored else user_block

@@ -1,29 +1,29 @@
-"""HDF5 files, which netCDF4 and MATLAB v7.3 files also are: what they hold, and the best way to read it."""
+"""What an HDF5 file holds, and the best way to read each dataset."""
 
 import fnmatch
 import math
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from keras_bigdata.formats import hdf5_filters as filters
-from keras_bigdata.formats.container import Entry, Refused
-from keras_bigdata.formats.hdf5.chunks import Chunked
-from keras_bigdata.formats.hdf5.handles import BrokenLink, Dataset, beside, decoded, encoded, opened, resolve
-from keras_bigdata.formats.hdf5_table import can_list_chunks, chunk_grid
-from keras_bigdata.formats.hdf5.virtual import Virtual
-from keras_bigdata.formats.indexable import Indexable
-from keras_bigdata.formats.shard import Piece
-from keras_bigdata.formats.strided import Stored
-from keras_bigdata.base.errors import DataError
-from keras_bigdata.storage.local import File
 from keras_bigdata.base.arguments import format_bytes
+from keras_bigdata.base.errors import DataError
+from keras_bigdata.formats.container import Container, RefusedArray, StoredArray
+from keras_bigdata.formats.hdf5 import filters
+from keras_bigdata.formats.hdf5.chunks import ChunkedShard, can_list_chunks, chunk_grid
+from keras_bigdata.formats.hdf5.handles import BrokenLink, Dataset, beside, decoded, encoded, opened, resolve
+from keras_bigdata.formats.hdf5.virtual import Virtual
+from keras_bigdata.formats.shard import Box, Shard
+from keras_bigdata.formats.sliced import SlicedShard
+from keras_bigdata.formats.strided import PlainArray
+from keras_bigdata.storage.cache import BlockCache
+from keras_bigdata.storage.locations import is_pattern, open_source
+from keras_bigdata.storage.source import ByteSource
 
-MAGIC = b"\x89HDF\r\n\x1a\n"
 #: A dataset may lack this many bytes, and a sample that is not all in the file may be this large.
 MAX_UNWRITTEN_BYTES = 2**44
 MAX_SAMPLE_BYTES = 2**34
@@ -32,35 +32,24 @@ _MAX_GZIP_RATIO = 1032
 _MATLAB_INTERNALS = ("#refs#", "#subsystem#")
 
 
-def is_valid(file: File) -> bool:
-    """Whether there is an HDF5 superblock, at the start or after a user block of 512, 1024... bytes."""
-    offset = 0
-    while offset + len(MAGIC) < file.size:
-        head = file.read(offset, len(MAGIC) + 1)
-        if head[:-1] == MAGIC and head[-1] <= 4:
-            return True
-        offset = max(512, 2 * offset)
-    return False
-
-
-class Listing(Mapping[str, Entry]):
+class Listing(Container):
     """The datasets of a file by key. Only those that are asked for are looked at."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: ByteSource) -> None:
         self.file = file
-        self._last: Entry | None = None
+        self._last: StoredArray | None = None
 
-    def __getitem__(self, key: str) -> Entry:
-        entry = self._last
-        if entry is None or entry.key != key:
+    def __getitem__(self, key: str) -> StoredArray:
+        stored_array = self._last
+        if stored_array is None or stored_array.key != key:
             try:
                 file, name, kind = resolve(self.file, key)
             except BrokenLink as error:
-                return Refused(self.file.path, key, str(error))
+                return RefusedArray(self.file.path, key, str(error))
             if kind != "dataset":
                 raise KeyError(key)
-            entry = self._last = Hdf5Entry(self.file.path, key, file, name)
-        return entry
+            stored_array = self._last = Hdf5Array(self.file.path, key, file, name)
+        return stored_array
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._keys)
@@ -101,14 +90,14 @@ class Listing(Mapping[str, Entry]):
                 return "" if _is_dimension(handle.dataset(name)) else kind
         return kind
 
-    def is_group(self, key: str) -> bool:
-        return resolve(self.file, key)[2] == "group"
-
-    def matching(self, pattern: str, *, members: bool = False) -> list[str]:
-        """The keys that a glob pattern matches, a level at a time; or the `members` of a group."""
+    def matching(self, pattern: str) -> list[str]:
+        """The keys that a pattern matches, found a level at a time. A group stands for its members."""
+        members = resolve(self.file, pattern)[2] == "group"
+        if not (members or is_pattern(pattern)):
+            return []
         keys = [pattern.strip("/")] if members else [""]
         for part in filter(None, ["*"] if members else pattern.split("/")):
-            if not any(sign in part for sign in "*?["):
+            if not is_pattern(part):
                 keys = [f"{key}/{part}" for key in keys]
                 continue
             groups, keys = keys, []
@@ -122,7 +111,7 @@ class Listing(Mapping[str, Entry]):
         return keys if len(keys) > 5000 else [key for key in keys if self._kind(key) == "dataset"]
 
 
-def _children(file: File, name: str) -> tuple[tuple[str, int], list[str]]:
+def _children(file: ByteSource, name: str) -> tuple[tuple[str, int], list[str]]:
     """What identifies a group, and the names in it."""
     import h5py
 
@@ -161,10 +150,10 @@ def problem_of(dataset: Any, label: str) -> str | None:
     return None
 
 
-class Hdf5Entry(Entry):
+class Hdf5Array(StoredArray):
     """The dataset `name` of `file`, which the user knows as `key` of `path`."""
 
-    def __init__(self, path: str, key: str, file: File, name: str, nesting: int = 0) -> None:
+    def __init__(self, path: str, key: str, file: ByteSource, name: str, nesting: int = 0) -> None:
         import h5py
 
         super().__init__(path, key, (), np.dtype(object))
@@ -201,17 +190,17 @@ class Hdf5Entry(Entry):
         except DataError as error:
             self.problem = str(error)
 
-    def _source(self, path: str, key: str) -> "Hdf5Entry":
-        file, name, kind = resolve(self._file if path == self._file.location else File(path), key)
+    def _source(self, path: str, key: str) -> "Hdf5Array":
+        file, name, kind = resolve(self._file if path == self._file.location else open_source(path), key)
         if kind != "dataset" or self._nesting >= _MAX_NESTING:
             raise DataError(
                 f"{self.label} is a virtual dataset whose source {key!r} in {path} is missing or leads back "
                 "to it, so its rows would read as zeros. Restore that source."
             )
-        entry = Hdf5Entry(path, key, file, name, self._nesting + 1)
-        if entry.problem:
-            raise DataError(entry.problem)
-        return entry
+        stored_array = Hdf5Array(path, key, file, name, self._nesting + 1)
+        if stored_array.problem:
+            raise DataError(stored_array.problem)
+        return stored_array
 
     def sliceable(self) -> Any:
         """The dataset as h5py would give it."""
@@ -219,25 +208,25 @@ class Hdf5Entry(Entry):
             self._file, self._name, plugins=any(map(filters.needs_plugin, self._codes))
         )
 
-    def _piece(self, axis: int | None, field: tuple[str, ...]) -> Piece:
+    def _shard(self, axis: int | None, field: tuple[str, ...]) -> Shard:
         self._check_written(axis)
-        piece = self._direct(axis, field) if math.prod(self.shape) and not self._virtual else None
-        if piece is None:
-            piece = Indexable(self.sliceable(), self, axis, field)
-            piece.file = self._file
-            piece.weigh_objects()
-        piece.path = self.path
-        return piece
+        shard = self._direct(axis, field) if math.prod(self.shape) and not self._virtual else None
+        if shard is None:
+            shard = SlicedShard(self.sliceable(), self, axis, field)
+            shard.source = self._file
+            shard.weigh_objects()
+        shard.path = self.path
+        return shard
 
-    def _direct(self, axis: int | None, field: tuple[str, ...]) -> Piece | None:
-        """A piece that goes round h5py, if there can be one."""
+    def _direct(self, axis: int | None, field: tuple[str, ...]) -> Shard | None:
+        """A shard that goes round h5py, if there can be one."""
         file, offset = self._file, self._offset
         if self._external:
             if len(self._external) > 1 or not self._plain:
                 _check_external(self._external, self.label)
                 return None
             name, offset, _ = self._external[0]
-            file = File(beside(file.location, name, "HDF5_EXTFILE_PREFIX") or name)
+            file = open_source(beside(file.location, name, "HDF5_EXTFILE_PREFIX") or name)
         if not self._plain:
             return None
         if offset is not None:
@@ -246,11 +235,11 @@ class Hdf5Entry(Entry):
                     f"{self.label} has shape {self.shape}, more than {file.path} holds: that file is "
                     "truncated or damaged. Download or copy it again."
                 )
-            return Stored(file, self.key, self.shape, self.dtype, offset).piece(axis, field)
+            return PlainArray(file, self.key, self.shape, self.dtype, offset).shard(axis, field)
         if self.chunks and axis is not None:
-            return Chunked(self.sliceable(), self, self._codes, axis, field)
+            return ChunkedShard(self.sliceable(), self, self._codes, axis, field)
         if self.chunks:
-            return _Whole(Chunked(self.sliceable(), self, self._codes, 0, field))
+            return _Whole(ChunkedShard(self.sliceable(), self, self._codes, 0, field))
         return None
 
     def _check_chunks(self, dataset: Any, written: int) -> None:
@@ -299,17 +288,20 @@ class Hdf5Entry(Entry):
         )
 
 
-class _Whole(Piece):
-    """All the rows of a piece as one sample."""
+class _Whole(Shard):
+    """All the rows of a shard as one sample."""
 
-    def __init__(self, rows: Piece) -> None:
+    def __init__(self, rows: Shard) -> None:
         super().__init__(rows.path, (1, *rows.shape), rows.dtype)
         self.rows = rows
-        self.file = rows.file
+        self.source = rows.source
 
     def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
         if stop > start:
             self.rows.read_into(0, len(self.rows), out[0])
+
+    def read_box(self, box: Box, out: np.ndarray, cache: BlockCache) -> None:
+        self.rows.read_box(box[1:], out[0], cache)
 
 
 def _is_plain(dataset: Any, pipeline: list[Any]) -> bool:

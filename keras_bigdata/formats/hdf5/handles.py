@@ -1,6 +1,6 @@
 """Our h5py handles, and the links between HDF5 files.
 
-h5py reads through `File.stream()`, never by name. So it takes no file lock and no descriptor, its reads are
+h5py reads through `ByteSource.stream()`, never by name. So it takes no file lock and no descriptor, its reads are
 retried like any other, and HDF5 cannot confuse our handle with one that the user holds on the same file.
 The price is that HDF5 cannot open a second file from the first, so we follow external links ourselves.
 """
@@ -15,9 +15,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from keras_bigdata.formats.hdf5.filters import load_plugins
 from keras_bigdata.base.errors import DataError
-from keras_bigdata.storage.local import File
+from keras_bigdata.formats.hdf5.filters import load_plugins
+from keras_bigdata.storage.locations import open_source
+from keras_bigdata.storage.source import ByteSource
 
 MAX_HANDLES = 64
 _MAX_DATASETS = 8
@@ -36,7 +37,7 @@ class BrokenLink(DataError):
 class Handle:
     """One file open in h5py. Use it only inside `opened`."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: ByteSource) -> None:
         import h5py
 
         self.file = file
@@ -61,7 +62,7 @@ class Handle:
 
 
 @contextmanager
-def opened(file: File, what: str = "") -> Iterator[Handle]:
+def opened(file: ByteSource, what: str = "") -> Iterator[Handle]:
     """A handle on `file`. Whatever h5py raises in the block becomes a DataError about `what`."""
     with turn():
         # Out of the pool while in use, so that opening other files in the block cannot close it.
@@ -84,7 +85,7 @@ def opened(file: File, what: str = "") -> Iterator[Handle]:
             _trim(0 if _exiting.is_set() else MAX_HANDLES)
 
 
-def explained(error: Exception, file: File, what: str) -> DataError:
+def explained(error: Exception, file: ByteSource, what: str) -> DataError:
     """HDF5's complaint, with the file and the way out."""
     cause = error.__cause__ or error.__context__
     if isinstance(cause, DataError):
@@ -158,7 +159,7 @@ def beside(path: str, name: str, variable: str) -> str | None:
     return next((os.path.abspath(place) for place in places if os.path.isfile(place)), None)
 
 
-def resolve(file: File, key: str, hops: int = 0) -> tuple[File, str, str]:
+def resolve(file: ByteSource, key: str, hops: int = 0) -> tuple[ByteSource, str, str]:
     """Follow the links in `key`: its file, its path of hard links, and "dataset", "group" or "" (absent)."""
     import h5py
 
@@ -187,14 +188,14 @@ def resolve(file: File, key: str, hops: int = 0) -> tuple[File, str, str]:
                 f"{key!r} in {file.path} is a link to the file {os.fsdecode(target[0])}, which is missing. "
                 "Put that file beside it."
             )
-        file = File(path)
+        file = open_source(path)
     return resolve(file, posixpath.join(name, *below), hops + 1)
 
 
 class Dataset:
     """A dataset that h5py reads for us. It holds no handle, so it pickles and survives a fork."""
 
-    def __init__(self, file: File, name: str, *, plugins: bool = False) -> None:
+    def __init__(self, file: ByteSource, name: str, *, plugins: bool = False) -> None:
         self.file = file
         self.name = name
         self.plugins = plugins

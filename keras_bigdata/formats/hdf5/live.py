@@ -3,17 +3,18 @@
 import os
 from typing import Any
 
-from keras_bigdata.formats import hdf5
-from keras_bigdata.formats.container import Entry, listed, pick
+from keras_bigdata.base.errors import DataError, listed
+from keras_bigdata.formats.container import StoredArray, pick
+from keras_bigdata.formats.hdf5.datasets import Hdf5Array, Listing, problem_of
 from keras_bigdata.formats.hdf5.handles import turn
-from keras_bigdata.formats.indexable import Indexable
-from keras_bigdata.formats.shard import Piece
-from keras_bigdata.base.errors import DataError
-from keras_bigdata.storage.local import File
+from keras_bigdata.formats.shard import Shard
+from keras_bigdata.formats.sliced import SlicedShard
+from keras_bigdata.storage.locations import open_source
+from keras_bigdata.storage.source import ByteSource
 
 
-def entry(dataset: Any) -> Entry:
-    """An entry for an h5py.Dataset: from its file if that cannot change, else through its own handle."""
+def live_array(dataset: Any) -> StoredArray:
+    """A stored array for an h5py.Dataset: from its file if that cannot change, else through its own handle."""
     if not dataset:
         raise DataError(
             "The h5py dataset belongs to a file that is closed. Pass it while the file is open, or pass the "
@@ -22,11 +23,11 @@ def entry(dataset: Any) -> Entry:
     owner = dataset.file
     path = _path_of(owner) if dataset.name else None
     if path and owner.mode == "r" and not owner.swmr_mode:
-        return pick(hdf5.Listing(File(path)), dataset.name.lstrip("/"), path)[0]
-    return _LiveEntry(dataset, path)
+        return pick(Listing(open_source(path)), dataset.name.lstrip("/"), path)[0]
+    return _LiveArray(dataset, path)
 
 
-def member(group: Any, key: str | None) -> Any:
+def live_member(group: Any, key: str | None) -> Any:
     """The dataset `key` of an h5py file or group."""
     import h5py
 
@@ -53,15 +54,15 @@ def writer(path: str) -> Any:
     return None
 
 
-class Listing(hdf5.Listing):
+class LiveListing(Listing):
     """The datasets of a file that is being written through `owner`."""
 
-    def __init__(self, file: File, owner: Any) -> None:
+    def __init__(self, file: ByteSource, owner: Any) -> None:
         owner.flush()
-        super().__init__(File(file.path, watch=False))
+        super().__init__(open_source(file.path, watch=False))
         self.owner = owner
 
-    def __getitem__(self, key: str) -> Entry:
+    def __getitem__(self, key: str) -> StoredArray:
         import h5py
 
         with turn():
@@ -73,7 +74,7 @@ class Listing(hdf5.Listing):
                 raise KeyError(key) from None
             if not isinstance(found, h5py.Dataset):
                 raise KeyError(key)
-            return entry(found)
+            return live_array(found)
 
 
 def _path_of(owner: Any) -> str | None:
@@ -88,28 +89,28 @@ def _path_of(owner: Any) -> str | None:
         return None
 
 
-class _LiveEntry(Entry):
+class _LiveArray(StoredArray):
     def __init__(self, dataset: Any, path: str | None) -> None:
         key = (dataset.name or "").lstrip("/")
         super().__init__(path or dataset.file.filename, key, dataset.shape or (), dataset.dtype)
-        self.problem = hdf5.problem_of(dataset, self.label)
+        self.problem = problem_of(dataset, self.label)
         self.chunks = dataset.chunks if dataset.id.get_create_plist().get_nfilters() else None
-        self._source = _Live(dataset, path, self)
+        self._dataset = _Live(dataset, path, self)
         if dataset.is_virtual and path:
             dataset.file.flush()
-            self.problem = self.problem or hdf5.Listing(File(path))[key].problem
+            self.problem = self.problem or Listing(open_source(path))[key].problem
 
-    def _piece(self, axis: int | None, field: tuple[str, ...]) -> Piece:
-        piece = Indexable(self._source, self, axis, field)
-        piece.cacheable = False
-        piece.weigh_objects()
-        return piece
+    def _shard(self, axis: int | None, field: tuple[str, ...]) -> Shard:
+        shard = SlicedShard(self._dataset, self, axis, field)
+        shard.cacheable = False
+        shard.weigh_objects()
+        return shard
 
 
 class _Live:
     """The user's dataset while it is open, and the same dataset from its file once they have closed it."""
 
-    def __init__(self, dataset: Any, path: str | None, described: Entry) -> None:
+    def __init__(self, dataset: Any, path: str | None, described: StoredArray) -> None:
         self.dataset = dataset
         self.path = path
         self.key, self.label = described.key, described.label
@@ -146,12 +147,12 @@ class _Live:
                 f"{self.label} was closed, and is not in a file that can be opened again. Keep it open while "
                 "it is in use."
             )
-        found = pick(hdf5.Listing(File(self.path)), self.key, self.path)[0]
+        found = pick(Listing(open_source(self.path)), self.key, self.path)[0]
         if found.problem:
             raise DataError(found.problem)
         grown = len(found.shape) == len(self.shape) and found.shape[:1] >= self.shape[:1]
         if (
-            not isinstance(found, hdf5.Hdf5Entry)
+            not isinstance(found, Hdf5Array)
             or not grown
             or (found.shape[1:], found.dtype) != (self.shape[1:], self.dtype)
         ):

@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_bigdata.formats.hdf5.handles import beside, opened
 from keras_bigdata.base.errors import DataError
-from keras_bigdata.storage.local import File, retrying
+from keras_bigdata.formats.hdf5.handles import beside, opened
+from keras_bigdata.storage.retries import retrying
+from keras_bigdata.storage.source import ByteSource
 
 #: The indices selected along each axis. HDF5 pairs the elements of two selections in C order.
 Selection = tuple[range | np.ndarray, ...]
@@ -28,9 +29,11 @@ class _Part:
 
 
 class Virtual:
-    """A virtual dataset that can be sliced. `open_source(path, key)` gives the entry of one source."""
+    """A virtual dataset that can be sliced. `open_source(path, key)` gives the stored array of one source."""
 
-    def __init__(self, file: File, name: str, label: str, open_source: Callable[[str, str], Any]) -> None:
+    def __init__(
+        self, file: ByteSource, name: str, label: str, open_source: Callable[[str, str], Any]
+    ) -> None:
         self.label = label
         with opened(file, label):
             self.shape, self.dtype, self.fill, mappings = retrying(
@@ -45,7 +48,7 @@ class Virtual:
             [[(axis[0], axis[-1] + 1) for axis in part.target] for part in self.parts], np.int64
         ).reshape(len(self.parts), len(self.shape), 2)
 
-    def _map(self, file: File, mappings: list[Any], open_source: Callable[[str, str], Any]) -> None:
+    def _map(self, file: ByteSource, mappings: list[Any], open_source: Callable[[str, str], Any]) -> None:
         for space, file_name, key, source_space in mappings:
             for target, names in self._expanded(space, file_name, key):
                 path = (
@@ -78,24 +81,24 @@ class Virtual:
             if _size(part):
                 yield part, [_numbered(name, number) for name in names]
 
-    def _add(self, target: Selection, entry: Any, space: Any) -> None:
-        selection = self._selection(space, entry.shape)
+    def _add(self, target: Selection, stored_array: Any, space: Any) -> None:
+        selection = self._selection(space, stored_array.shape)
         if (axis := _unlimited_axis(space)) is not None and _size(selection) > _size(target):
             selection = _with(
                 selection, axis, selection[axis][: len(selection[axis]) * _size(target) // _size(selection)]
             )
         if (
             _size(selection) != _size(target)
-            or len(selection) != len(entry.shape)
-            or any(axis[-1] >= size for axis, size in zip(selection, entry.shape, strict=True))
+            or len(selection) != len(stored_array.shape)
+            or any(axis[-1] >= size for axis, size in zip(selection, stored_array.shape, strict=True))
         ):
             raise DataError(
-                f"{self.label} is a virtual dataset that does not fit its source {entry.label}, of shape "
-                f"{entry.shape}. Restore that source, or make the virtual dataset again."
+                f"{self.label} is a virtual dataset that does not fit its source {stored_array.label}, of shape "
+                f"{stored_array.shape}. Restore that source, or make the virtual dataset again."
             )
-        if not self.parts and entry.chunks and list(map(len, target)) == list(map(len, selection)):
-            self.chunks = entry.chunks
-        self.parts.append(_Part(target, entry.sliceable(), selection))
+        if not self.parts and stored_array.chunks and list(map(len, target)) == list(map(len, selection)):
+            self.chunks = stored_array.chunks
+        self.parts.append(_Part(target, stored_array.sliceable(), selection))
 
     def _selection(self, space: Any, shape: tuple[int, ...]) -> Selection:
         from h5py import h5s

@@ -4,14 +4,22 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from keras_bigdata.storage.decoded import Latin1, Source
-from keras_bigdata.formats.container import Entry, Refused
-from keras_bigdata.formats.pickle.lists import list_entry
+from keras_bigdata.base.errors import DataError
+from keras_bigdata.formats.container import (
+    Candidate,
+    Container,
+    Format,
+    MemoryArray,
+    RefusedArray,
+    StoredArray,
+)
+from keras_bigdata.formats.csv import CsvFormat
+from keras_bigdata.formats.pickle.lists import list_array
 from keras_bigdata.formats.pickle.reader import MAX_DEPTH, read_pickle
 from keras_bigdata.formats.pickle.values import Array, Dict, Items, Set, Span, Tuple
-from keras_bigdata.formats.strided import InMemory, Stored
-from keras_bigdata.base.errors import DataError
-from keras_bigdata.storage.local import File
+from keras_bigdata.formats.strided import PlainArray
+from keras_bigdata.storage.decoded import Latin1
+from keras_bigdata.storage.source import ByteSource
 
 MAX_KEYS = 1_000_000
 # A longer tuple is more likely to be rows than parts such as (x, y).
@@ -25,25 +33,30 @@ _START = re.compile(
 )
 
 
-def looks_like(head: bytes) -> bool:
-    """Whether a file that starts with `head` may be a pickle. Raw bytes can, by chance."""
-    return _START.match(head) is not None
+class PickleFormat(Format):
+    """The key is "" for a bare array or list, "a/b" in nested dicts, and "0" in a tuple."""
+
+    name = "pickle"
+    suffixes = (".pkl",)
+
+    def claims(self, file: Candidate) -> bool:
+        # Raw bytes and a table's first cell can start like a pickle by chance.
+        other = file.may_be_raw or file.source.path.lower().endswith(CsvFormat.suffixes)
+        return not other and _START.match(file.head) is not None
+
+    def open(self, file: Candidate) -> Container:
+        return container_at(file.source, 0, file.source.size, "")
 
 
-def entries(file: File) -> Mapping[str, Entry]:
-    """What the pickle holds: "" for a bare array or list, "a/b" in nested dicts, "0" in a tuple."""
-    return entries_at(file, 0, file.size, "")
-
-
-def entries_at(source: Source, start: int, end: int, key: str) -> Mapping[str, Entry]:
+def container_at(source: ByteSource, start: int, end: int, key: str) -> Container:
     label = f"{key!r} in {source.path}" if key else source.path
     return _Contents(source, label, key, read_pickle(source, start, end, label))
 
 
-class _Contents(Mapping[str, Entry]):
+class _Contents(Container):
     """The leaves of a pickled value. A list becomes an array only when its key is asked for."""
 
-    def __init__(self, source: Source, label: str, key: str, value: Any) -> None:
+    def __init__(self, source: ByteSource, label: str, key: str, value: Any) -> None:
         self._source = source
         self._label = label
         self._leaves: dict[str, Any] = {}
@@ -111,24 +124,24 @@ class _Contents(Mapping[str, Entry]):
     def __contains__(self, key: object) -> bool:
         return key in self._leaves
 
-    def __getitem__(self, key: str) -> Entry:
-        if not isinstance(self._leaves[key], Entry):
+    def __getitem__(self, key: str) -> StoredArray:
+        if not isinstance(self._leaves[key], StoredArray):
             try:
-                self._leaves[key] = self._entry(key, self._leaves[key])
+                self._leaves[key] = self._stored_array(key, self._leaves[key])
             except DataError as error:
-                return Refused(self._source.path, key, str(error))
+                return RefusedArray(self._source.path, key, str(error))
         return self._leaves[key]
 
-    def _entry(self, key: str, value: Any) -> Entry:
+    def _stored_array(self, key: str, value: Any) -> StoredArray:
         if not isinstance(value, Array) or not isinstance(value.data, bytes | Span):
-            return list_entry(self._source, key, value)
+            return list_array(self._source, key, value)
         if isinstance(value.data, bytes):
-            return InMemory(self._source.path, key, value.load())
+            return MemoryArray(self._source.path, key, value.load())
         source, offset = value.data.source, value.data.offset
         if value.data.kind is Latin1:
             label = f"{key!r} in {source.path}" if key else source.path
             source, offset = Latin1(source, offset, value.data.length, value.nbytes, label), 0
-        return Stored(source, key, value.shape, value.dtype, offset, order=value.order)
+        return PlainArray(source, key, value.shape, value.dtype, offset, order=value.order)
 
 
 def _sort(value: Any) -> Any:

@@ -7,24 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from keras_bigdata.storage.decoded import Source, file_of
-from keras_bigdata.formats.container import Entry
+from keras_bigdata.base.errors import DataError
+from keras_bigdata.formats.container import MemoryArray, StoredArray
+from keras_bigdata.formats.dtypes import MAX_AXES
 from keras_bigdata.formats.pickle.tape import MAX_VALUE_BYTES
 from keras_bigdata.formats.pickle.values import Array, Dict, Items, OldText, Set, Span, Tuple, as_text
-from keras_bigdata.formats.shard import Piece
-from keras_bigdata.formats.strided import MAX_AXES, InMemory
-from keras_bigdata.base.errors import DataError
+from keras_bigdata.formats.shard import Shard
+from keras_bigdata.storage.source import ByteSource
 
 _NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64)
 
 
-def list_entry(source: Source, key: str, value: Any) -> Entry:
+def list_array(source: ByteSource, key: str, value: Any) -> StoredArray:
     """`value` as `np.array` would make it. Rows of different lengths give objects, for `pad_to`."""
     label = f"{key!r} in {source.path}" if key else source.path
     if value is None:
-        return InMemory(source.path, key, np.array(None))
+        return MemoryArray(source.path, key, np.array(None))
     try:
-        return _entry(source, key, value)
+        return _stored_array(source, key, value)
     except DataError:
         raise
     except (ValueError, TypeError, OverflowError) as error:
@@ -33,7 +33,7 @@ def list_entry(source: Source, key: str, value: Any) -> Entry:
         ) from error
 
 
-def _entry(source: Source, key: str, value: Any) -> Entry:
+def _stored_array(source: ByteSource, key: str, value: Any) -> StoredArray:
     shape: tuple[int, ...] = ()
     level, of_objects = [value], False
     if isinstance(value, Array) and value.data is not None:
@@ -47,13 +47,13 @@ def _entry(source: Source, key: str, value: Any) -> Entry:
         if len(shape) == MAX_AXES:
             raise ValueError(f"it holds itself, or is nested more than {MAX_AXES} levels deep")
         if len(shape) == 1 and (of_objects or len(lengths) > 1):
-            return InMemory(source.path, key, _ragged(level))
+            return MemoryArray(source.path, key, _ragged(level))
         if len(lengths) > 1:
             raise ValueError("its inner lists differ in length")
         shape, level = (*shape, lengths.pop()), list(chain.from_iterable(level))
     if level and kinds == {Array} and all(isinstance(row.data, bytes | Span) for row in level):
         return _Arrays(source, key, shape, level, of_objects)
-    return InMemory(source.path, key, _scalars(level, of_objects).reshape(shape))
+    return MemoryArray(source.path, key, _scalars(level, of_objects).reshape(shape))
 
 
 def _afford(size: int) -> None:
@@ -120,11 +120,11 @@ def _kind(value: Any) -> str:
     return "a type"
 
 
-class _Arrays(Entry):
+class _Arrays(StoredArray):
     """A list of arrays, each left where it lies in the file."""
 
     def __init__(
-        self, source: Source, key: str, outer: tuple[int, ...], arrays: list[Array], of_objects: bool
+        self, source: ByteSource, key: str, outer: tuple[int, ...], arrays: list[Array], of_objects: bool
     ) -> None:
         # np.array([]) is float64, and must not turn the whole numbers beside it into floats.
         dtypes = {array.dtype for array in arrays if array.nbytes} or {array.dtype for array in arrays}
@@ -142,7 +142,7 @@ class _Arrays(Entry):
         else:
             raise ValueError("its inner arrays differ in shape")
 
-    def _piece(self, axis: int | None, field: tuple[str, ...]) -> Piece:
+    def _shard(self, axis: int | None, field: tuple[str, ...]) -> Shard:
         if axis == 0 and not field:
             return _Rows(self, self.shape, self.dtype)
         if sum(array.nbytes for array in self.arrays) > MAX_VALUE_BYTES:
@@ -152,44 +152,44 @@ class _Arrays(Entry):
             )
         whole = np.empty(self.shape, self.dtype)
         _Rows(self, self.shape, self.dtype).read_into(0, len(whole), whole)
-        return InMemory(self.path, self.key, whole).piece(axis, field)
+        return MemoryArray(self.path, self.key, whole).shard(axis, field)
 
 
-class _Rows(Piece):
-    def __init__(self, entry: _Arrays, shape: Sequence[int], dtype: np.dtype) -> None:
-        super().__init__(entry.path, shape, dtype)
-        self.file = file_of(entry.source)
-        self.entry = entry
-        self._row_bytes = sum(array.nbytes for array in entry.arrays) // len(self)
+class _Rows(Shard):
+    def __init__(self, stored_array: _Arrays, shape: Sequence[int], dtype: np.dtype) -> None:
+        super().__init__(stored_array.path, shape, dtype)
+        self.source = stored_array.source
+        self.stored_array = stored_array
+        self._row_bytes = sum(array.nbytes for array in stored_array.arrays) // len(self)
 
     @property
     def row_bytes(self) -> int:
         return self._row_bytes if self.dtype.hasobject else super().row_bytes
 
     def _would_round(self, array: np.ndarray) -> bool:
-        if array.dtype.kind not in "iu" or self.entry.element.kind not in "fc":
+        if array.dtype.kind not in "iu" or self.stored_array.element.kind not in "fc":
             return False
         large = array[np.abs(array.astype(np.float64)) >= 2**53]
-        return _rounded(large.tolist(), large.astype(self.entry.element))
+        return _rounded(large.tolist(), large.astype(self.stored_array.element))
 
     def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
-        inner = self.entry.outer[1:]
+        inner = self.stored_array.outer[1:]
         count = math.prod(inner)
         for row in range(start, stop):
             try:
-                arrays = [array.load() for array in self.entry.arrays[row * count : (row + 1) * count]]
+                arrays = [array.load() for array in self.stored_array.arrays[row * count : (row + 1) * count]]
             except DataError:
                 raise
             except ValueError as error:
                 raise DataError(
-                    f"{self.entry.label} is damaged: row {row:,} does not fit its shape. Write it again."
+                    f"{self.stored_array.label} is damaged: row {row:,} does not fit its shape. Write it again."
                 ) from error
             if any(map(self._would_round, arrays)):
                 raise DataError(
-                    f"{self.entry.label} mixes types, and row {row:,} has whole numbers that "
-                    f"{self.entry.element} cannot hold. Save all its arrays with one dtype."
+                    f"{self.stored_array.label} mixes types, and row {row:,} has whole numbers that "
+                    f"{self.stored_array.element} cannot hold. Save all its arrays with one dtype."
                 )
             if self.dtype.hasobject:
-                out[row - start] = arrays[0].astype(self.entry.element, order="C")
+                out[row - start] = arrays[0].astype(self.stored_array.element, order="C")
             else:
                 out[row - start] = np.reshape(arrays, self.shape[1:]) if inner else arrays[0]

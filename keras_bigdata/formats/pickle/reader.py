@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from keras_bigdata.formats import pickle_values as values
-from keras_bigdata.storage.decoded import Source
+from keras_bigdata.base.errors import DataError
+from keras_bigdata.formats.pickle import values
 from keras_bigdata.formats.pickle.tape import MAX_VALUE_BYTES, Tape
 from keras_bigdata.formats.pickle.values import Array, Dict, Dtype, Items, Name, OldText, Set, Span, Tuple
-from keras_bigdata.base.errors import DataError
+from keras_bigdata.storage.source import ByteSource
 
 MAX_DEPTH = 100
 MAX_OPCODES = 20_000_000
@@ -31,8 +31,8 @@ _HINTS = {
 }
 
 
-def read_pickle(source: Source, start: int, end: int, label: str) -> Any:
-    """The value of the pickle between `start` and `end`, in the records of `pickle_values`."""
+def read_pickle(source: ByteSource, start: int, end: int, label: str) -> Any:
+    """The value of the pickle between `start` and `end`, in the records of `values.py`."""
     reader = _Reader(source, start, end, label)
     try:
         return reader.run()
@@ -47,7 +47,7 @@ def read_pickle(source: Source, start: int, end: int, label: str) -> Any:
 
 
 class _Reader(Tape):
-    def __init__(self, source: Source, start: int, end: int, label: str) -> None:
+    def __init__(self, source: ByteSource, start: int, end: int, label: str) -> None:
         super().__init__(source, start, end, label)
         self.stack: list[Any] = []
         self.outer: list[list[Any]] = []

@@ -4,9 +4,9 @@ import codecs
 import re
 from typing import Any
 
-from keras_bigdata.storage.decoded import Source
-from keras_bigdata.formats.pickle.values import OldText, Span
 from keras_bigdata.base.errors import DataError
+from keras_bigdata.formats.pickle.values import OldText, Span
+from keras_bigdata.storage.source import ByteSource
 
 MAX_VALUE_BYTES = 512 << 20
 
@@ -17,7 +17,7 @@ _ESCAPED = re.compile(rb"(?:[^\\]++|\\[\\'\"nrt]|\\x[0-9a-f]{2})*+")
 class Tape:
     """A position in `source`, at `buffer[at]`, and the room that is left for values."""
 
-    def __init__(self, source: Source, start: int, end: int, label: str) -> None:
+    def __init__(self, source: ByteSource, start: int, end: int, label: str) -> None:
         self.source, self.end, self.label = source, end, label
         self.buffer, self.base, self.at = b"", start, 0
         self.room = MAX_VALUE_BYTES

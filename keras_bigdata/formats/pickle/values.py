@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_bigdata.storage.decoded import Latin1, Source
-from keras_bigdata.formats.strided import is_shape, is_sound
+from keras_bigdata.formats.dtypes import is_shape, is_sound
+from keras_bigdata.storage.decoded import Latin1
+from keras_bigdata.storage.source import ByteSource
 
 MAX_FIELDS = 10_000
 _MAX_INLINE_BYTES = 1 << 16
@@ -44,7 +45,7 @@ class OldText(bytes):
 class Span:
     """A long string that was left in the file. `kind` is what it is: bytes, str, OldText or Latin1."""
 
-    source: Source
+    source: ByteSource
     offset: int
     length: int
     kind: type

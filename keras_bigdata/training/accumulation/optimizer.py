@@ -2,13 +2,13 @@
 
 import inspect
 from collections.abc import Iterable
-from numbers import Integral
 from typing import Any, Literal
 
 import keras
 from keras import ops
 from keras.optimizers import LossScaleOptimizer, Optimizer
 
+from keras_bigdata.base.arguments import is_whole
 from keras_bigdata.training.accumulation import keras_private
 from keras_bigdata.training.accumulation.counting import running_batch
 from keras_bigdata.training.accumulation.window import Window, window_class
@@ -53,7 +53,7 @@ class GradientAccumulation(LossScaleOptimizer):
         loss_scale: bool | Literal["auto"] = "auto",
         name: str | None = None,
     ) -> None:
-        if isinstance(steps, bool) or not isinstance(steps, Integral) or steps < 1:
+        if not is_whole(steps, 1):
             raise ValueError(
                 f"steps must be an integer of 1 or more, the micro-batches in one update; got {steps!r}."
             )

@@ -8,30 +8,45 @@ from typing import Any
 
 import numpy as np
 
-from keras_bigdata.formats.container import Entry
-from keras_bigdata.formats.shard import Piece
 from keras_bigdata.base.errors import DataError
+from keras_bigdata.formats.container import StoredArray, select_field
+from keras_bigdata.formats.shard import Box, Shard, as_slices
+from keras_bigdata.storage.cache import BlockCache
 
 
-def row_layout(entry: Entry, axis: int | None, field: Sequence[str]) -> tuple[tuple[int, ...], np.dtype]:
-    """The shape and the dtype of the piece that `entry.piece(axis, field)` must give."""
-    dtype = entry.field_dtype(field)
-    shape = list(entry.shape)
+def row_layout(
+    stored_array: StoredArray, axis: int | None, field: Sequence[str]
+) -> tuple[tuple[int, ...], np.dtype]:
+    """The shape and the dtype of the shard that `stored_array.shard(axis, field)` must give."""
+    dtype = stored_array.field_dtype(field)
+    shape = list(stored_array.shape)
     rows = 1 if axis is None else shape.pop(axis)
     return (rows, *shape, *dtype.shape), dtype.base
 
 
-class Indexable(Piece):
-    """Rows read by slicing `source`, which `entry` describes."""
+def in_stored_order(box: Box, axis: int) -> Box:
+    """A box whose rows come first, for an array whose rows lie along `axis`."""
+    return (*box[1 : axis + 1], box[0], *box[axis + 1 :])
 
-    def __init__(self, source: Any, entry: Entry, axis: int | None = 0, field: Sequence[str] = ()) -> None:
-        super().__init__(entry.path or None, *row_layout(entry, axis, field))
-        self.source = source
+
+class SlicedShard(Shard):
+    """Rows read by slicing `array`, which `stored_array` describes."""
+
+    def __init__(
+        self, array: Any, stored_array: StoredArray, axis: int | None = 0, field: Sequence[str] = ()
+    ) -> None:
+        super().__init__(stored_array.path or None, *row_layout(stored_array, axis, field))
+        self.array = array
         self.axis = axis
         self.field = tuple(field)
-        if entry.chunks and axis is not None:
-            self.block_rows = max(1, min(entry.chunks[axis], len(self)))
+        if stored_array.chunks and axis is not None:
+            self.block_rows = max(1, min(stored_array.chunks[axis], len(self)))
         self._object_bytes = 0
+        # Chunks of whole rows are better decoded once and cached.
+        chunks, shape = stored_array.chunks, stored_array.shape
+        narrow = chunks and any(size < shape[each] for each, size in enumerate(chunks) if each != axis)
+        #: Whether to hand `array` the slices of a box, and not those of whole rows.
+        self.slices_boxes = bool(self.block_rows == 1 or narrow) and not (field or stored_array.dtype.shape)
 
     @property
     def row_bytes(self) -> int:
@@ -40,19 +55,18 @@ class Indexable(Piece):
     def weigh_objects(self) -> None:
         """Estimate from the first rows what the objects in a row take, so that budgets can count them."""
         if self.dtype == object and self.axis is not None and len(self):
-            rows = np.empty((min(len(self), 4), *self.shape[1:]), object)
-            self.read_into(0, len(rows), rows)
+            rows = self.read_new(0, min(len(self), 4), self.dtype)
             self._object_bytes = sum(100 + getattr(value, "nbytes", 0) for value in rows.flat) // len(rows)
 
     def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
         if start == stop:
             return
         if self.axis is None:
-            out[0] = self._selected(self.source[()])
+            out[0] = select_field(self.array[()], self.field)
             return
         rows = slice(start, stop)
-        values = self.source[(*[slice(None)] * self.axis, rows) if self.axis else rows]
-        values = np.moveaxis(self._selected(values), self.axis, 0)
+        values = self.array[(*[slice(None)] * self.axis, rows) if self.axis else rows]
+        values = np.moveaxis(select_field(values, self.field), self.axis, 0)
         if values.shape != out.shape:
             raise DataError(
                 f"{self.path or 'An array'} gave shape {values.shape} for rows {start:,} to {stop:,}, not "
@@ -60,20 +74,23 @@ class Indexable(Piece):
             )
         out[...] = values
 
-    def _selected(self, values: Any) -> Any:
-        for name in self.field:
-            values = values[name]
-        return values
+    def read_box(self, box: Box, out: np.ndarray, cache: BlockCache) -> None:
+        if not self.slices_boxes:
+            super().read_box(box, out, cache)
+        elif self.axis is None:
+            out[0] = self.array[as_slices(box[1:])]
+        else:
+            out[...] = np.moveaxis(self.array[as_slices(in_stored_order(box, self.axis))], self.axis, 0)
 
 
-class Foreign(Entry):
+class ArrayLike(StoredArray):
     """An array of another library. It needs a shape or a length, and slices."""
 
     def __init__(self, source: Any) -> None:
-        self.source = _Sliced(source)
+        self.array = _Sliced(source)
         shape, dtype = getattr(source, "shape", None), getattr(source, "dtype", None)
         if shape is None or not isinstance(dtype, np.dtype):
-            first = self.source[0:1]
+            first = self.array[0:1]
             shape, dtype = (len(source), *first.shape[1:]), first.dtype
         super().__init__("", "", shape, dtype)
         chunks = getattr(source, "chunksize", None) or getattr(source, "chunks", None)
@@ -82,14 +99,16 @@ class Foreign(Entry):
 
     @property
     def label(self) -> str:
-        return f"The {type(self.source.source).__name__}"
+        return f"The {type(self.array.source).__name__}"
 
-    def _piece(self, axis: int | None, field: tuple[str, ...]) -> Piece:
-        piece = Indexable(self.source, self, axis, field)
+    def _shard(self, axis: int | None, field: tuple[str, ...]) -> Shard:
+        shard = SlicedShard(self.array, self, axis, field)
         # A copy in RAM could go stale, so it is kept only where it saves decoding a block again.
-        piece.cacheable = piece.block_rows > 1
-        piece.weigh_objects()
-        return piece
+        shard.cacheable = shard.block_rows > 1
+        # Only a library that has chunks is sure to take a slice for each axis.
+        shard.slices_boxes &= self.chunks is not None
+        shard.weigh_objects()
+        return shard
 
 
 class _Sliced:

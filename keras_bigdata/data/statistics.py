@@ -1,0 +1,128 @@
+"""Count, mean, spread and range of values that arrive a batch at a time."""
+
+import operator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+#: A float64 copy of this many values stays in the processor's cache over the several sweeps.
+_CACHED_VALUES = 1 << 16
+_LEAST_ROWS = 16
+Axis = int | tuple[int, ...] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Statistics:
+    """What `statistics` found. `count` is the number of values behind each entry of the others.
+
+    >>> keras.layers.Normalization(mean=stats.mean, variance=stats.variance)
+    """
+
+    count: int
+    mean: Any
+    variance: Any
+    min: Any
+    max: Any
+
+    @property
+    def std(self) -> Any:
+        return np.sqrt(self.variance)
+
+
+class Moments:
+    """Reduces batches over `axis`, which includes axis 0, by the pairwise update of Chan, Golub and LeVeque.
+
+    Sums are kept relative to the first values seen, so a mean of 1e9 costs no digits of the spread.
+    """
+
+    def __init__(self, axis: tuple[int, ...]) -> None:
+        self.axis = axis
+        self.count = 0
+        self._origin: Any = 0.0
+        self._mean: Any = 0.0
+        self._squares: Any = 0.0
+        self._min: Any = np.inf
+        self._max: Any = -np.inf
+
+    def add(self, batch: np.ndarray) -> None:
+        """Take in a batch of real numbers. It is not changed."""
+        if not batch.size:
+            return
+        kept = [axis for axis in range(batch.ndim) if axis not in self.axis]
+        shape = tuple(batch.shape[axis] for axis in kept)
+        if self.count and shape != self._origin.shape:
+            raise ValueError(
+                f"The axes that are kept had shape {self._origin.shape}, and now have {shape}. "
+                "Add the axis whose length varies to axis=."
+            )
+        table = batch.transpose(*self.axis, *kept).reshape(-1, int(np.prod(shape)))
+        step = max(_CACHED_VALUES // table.shape[1], _LEAST_ROWS)
+        # NaN and inf spread to the result, as in numpy, but need no warning for each slab.
+        with np.errstate(invalid="ignore", over="ignore"):
+            for start in range(0, len(table), step):
+                self._add_table(table[start : start + step], shape)
+
+    def _add_table(self, table: np.ndarray, shape: tuple[int, ...]) -> None:
+        # numpy is slow along a short last axis, so few columns are turned into long rows.
+        values = np.array(table.T, np.float64, order="C" if table.shape[1] < 64 else "F")
+        if not self.count:
+            self._origin = np.nan_to_num(values[:, 0], posinf=0, neginf=0).reshape(shape)
+        self._min = np.minimum(self._min, values.min(axis=1))
+        self._max = np.maximum(self._max, values.max(axis=1))
+        values -= self._origin.reshape(-1, 1)
+        count, mean = len(table), values.mean(axis=1)
+        values -= mean[:, None]
+        total, step = self.count + count, mean - self._mean
+        self._squares = self._squares + np.einsum("ij,ij->i", values, values)
+        self._squares += step * step * (self.count * count / total)
+        self._mean = self._mean * (self.count / total) + mean * (count / total)
+        self.count = total
+
+    def result(self) -> Statistics:
+        """The statistics so far, in float64. The variance divides by `count`, as numpy's does."""
+        if not self.count:
+            raise ValueError("There are no values to take statistics of.")
+        flat = (self._origin.reshape(-1) + self._mean, self._squares / self.count, self._min, self._max)
+        return Statistics(self.count, *(values.reshape(self._origin.shape)[()] for values in flat))
+
+
+class AxisMoments:
+    """Moments over any axes. Where the samples' axis is kept, the batches' results are joined instead."""
+
+    def __init__(self, axis: Axis) -> None:
+        self._axis = axis
+        self._parts: list[Moments] = []
+
+    def add(self, batch: np.ndarray) -> None:
+        if batch.dtype.kind not in "biuf":
+            raise ValueError(f"statistics needs real numbers, and the data holds {batch.dtype}.")
+        axes = _axes(self._axis, batch.ndim)
+        if 0 not in axes or not self._parts:
+            self._parts.append(Moments(axes))
+        self._parts[-1].add(batch)
+
+    def result(self, ddof: int, places: np.ndarray | None) -> Statistics:
+        """`places` puts results for each sample, which were read in file order, in a subset's order."""
+        first, *others = results = [part.result() for part in self._parts or [Moments(())]]
+        if any(other.count != first.count for other in others):
+            raise ValueError("The samples differ in length, so no one count fits them. Add 0 to axis=.")
+        if 0 not in self._parts[0].axis:
+            fields = ("mean", "variance", "min", "max")
+            joined = (np.concatenate([vars(r)[name] for r in results]) for name in fields)
+            first = Statistics(first.count, *(one if places is None else one[places] for one in joined))
+        if not 0 <= ddof < first.count:
+            raise ValueError(f"ddof={ddof!r} must be from 0 to below the count, which is {first.count:,}.")
+        return replace(first, variance=first.variance * (first.count / (first.count - ddof)))
+
+
+def _axes(axis: Axis, ndim: int) -> tuple[int, ...]:
+    if axis is None:
+        return tuple(range(ndim))
+    given = [operator.index(one) for one in (axis if isinstance(axis, tuple | list) else (axis,))]
+    axes = {one % ndim for one in given if -ndim <= one < ndim}
+    if len(axes) < len(given):
+        raise ValueError(
+            f"axis={axis!r} must name different axes of {ndim}-dimensional data; 0 is the samples."
+        )
+    return tuple(sorted(axes))

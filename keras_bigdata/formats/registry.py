@@ -1,0 +1,41 @@
+"""The formats that we read. A new one is a module, and a line in `FORMATS`."""
+
+from keras_bigdata.formats import csv, hdf5, npy, npz, pickle, raw
+from keras_bigdata.formats.container import Candidate, Container, Format, RawLayout
+from keras_bigdata.storage.locations import Lister, open_source
+from keras_bigdata.storage.source import ByteSource
+
+#: The first that claims a file gets it.
+FORMATS: list[Format] = [
+    npy.NpyFormat(),
+    npz.NpzFormat(),
+    # A pickle can hold the bytes of an HDF5 file anywhere, but no HDF5 file starts like a pickle.
+    pickle.PickleFormat(),
+    hdf5.Hdf5Format(),
+    csv.CsvFormat(),
+    raw.RawFormat(),
+]
+
+
+def identify(location: str | ByteSource, layout: RawLayout | None = None) -> tuple[Format, Container]:
+    """The format of a file or folder, from its content, and the arrays in it."""
+    if isinstance(location, str) and (found := _format_of_folder(location)):
+        return found, found.open_folder(location)
+    source = open_source(location) if isinstance(location, str) else location
+    file = Candidate(source, bytes(source.read(0, min(source.size, 1024))), layout or RawLayout())
+    found = next(each for each in FORMATS if each.claims(file))
+    return found, found.open(file)
+
+
+def data_suffixes() -> tuple[str, ...]:
+    return tuple(suffix for each in FORMATS for suffix in each.suffixes)
+
+
+def lister() -> Lister:
+    """What finds the files of these formats."""
+    sidecars = tuple(suffix for each in FORMATS if each.is_sidecar for suffix in each.suffixes)
+    return Lister(sidecars, lambda folder: _format_of_folder(folder) is not None)
+
+
+def _format_of_folder(path: str) -> Format | None:
+    return next((each for each in FORMATS if each.claims_folder(path)), None)
