@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import keras_bigdata as kbd
-from keras_bigdata.formats import mapped
+from keras_bigdata.formats import strided
 from keras_bigdata.formats.shard import MemoryShard
 from tests.arrays.helpers import one_pass, save
 
@@ -39,7 +39,7 @@ def test_any_view_of_a_memmap_is_read_from_its_file(tmp_path_factory, cuts, axes
     expected = np.moveaxis(np.array(view), axis, 0)
     rows = np.random.default_rng(0).integers(0, len(expected), 7)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(mapped, "_STEP_BYTES", step)
+        patch.setattr(strided, "SLAB_BYTES", step)
         array = kbd.open_array(view, sample_axis=axis)
         assert not isinstance(array.layout.shards[0], MemoryShard)
         np.testing.assert_array_equal(array[rows], expected[rows])

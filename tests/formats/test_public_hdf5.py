@@ -42,7 +42,7 @@ def assert_equal(found, expected):
 def test_every_dataset_equals_h5py(public_files, name):
     kind, container = identify(open_source(public_files / name))
     with h5py.File(public_files / name) as file:
-        assert (kind, list(container)) == ("hdf5", datasets(file))
+        assert (kind.name, list(container)) == ("hdf5", datasets(file))
         for key in container:
             expected = file[key][:]
             array = kbd.open_array(public_files / name, key)

@@ -46,7 +46,8 @@ def decode_text(data: bytes, path: str) -> str:
     decoded = from_bytes(data, cp_isolation=encodings, threshold=1.0, preemptive_behaviour=False).best()
     if decoded is None:
         raise DataError(
-            f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as CSV in UTF-8."
+            f"{path} holds binary data, or text in another encoding than UTF-8, UTF-16, UTF-32 or "
+            "Windows-1252. Save it as CSV in UTF-8."
         )
     text = str(decoded).rstrip("\0\x1a")
     if _NOT_TEXT.search(text):
