@@ -5,8 +5,8 @@ From the repository's root:
     mkdir ../release && git archive ddd2f46 | tar -x -C ../release
     python -m tests.released.write_fixtures ../release
 
-Run it after adding a case. `git diff` must then show new lines only. Checkpoints and pickles hold times and
-library versions, so those that exist are left alone.
+Run it after adding a case. `git diff` must then show new lines only. Checkpoints, unfinished predictions and
+pickles vary with the time and with other libraries, so those that exist are left alone.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from pathlib import Path
 
 from tests.released.fixture_files import write
 
-PARTS = ["batches"]
+PARTS = ["batches", "flows", "signatures", "command", "stored"]
 
 
 def main():
