@@ -41,13 +41,13 @@ def draw(number):
         batch_size=pick([9, 16, 23]),
         steps_per_epoch=pick([None, None, 3, 7]),
         drop_remainder=pick([False, False, True]),
-        workers=2 if number % 20 == 9 else pick([None, 1, 3]),
-        processes=number % 20 == 9,
+        workers=2 if number % 15 == 9 else pick([None, 1, 3]),
+        processes=number % 15 == 9,
         seed=pick(range(1000)),
     )
 
 
-CASES = [draw(number) for number in range(2 * len(LAYOUTS))]
+CASES = [draw(number) for number in range(42)]
 
 
 @pytest.fixture(scope="module")
