@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from keras_bigdata.training import keras_link
 from keras_bigdata.training.accumulation import GradientAccumulation, keras_private
 from keras_bigdata.training.accumulation.counting import count_samples
 
@@ -50,7 +51,7 @@ class ExactAccumulation(keras.callbacks.Callback):
             if optimizer.loss_scale:
                 optimizer._window.float16_ids = frozenset(map(id, keras_private.float16_variables(model)))
         count_samples(model)
-        keras_private.move_to_front(self)
+        keras_link.move_callback(self, "first")
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._in_epoch = True

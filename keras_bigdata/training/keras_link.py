@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import chain, islice, repeat
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import numpy as np
@@ -75,6 +75,17 @@ def _frames(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _fit_locals(frame: FrameType) -> Any:
+    """The frame's `FIT_LOCALS`. Never read `f_locals` of `fit` in another way."""
+    names = frame.f_locals
+    # Before Python 3.13 the frame keeps this snapshot, and with it an old copy of JAX's training state.
+    # A debugger would write the gaps back into the frame.
+    if isinstance(names, dict) and frame.f_trace is None:
+        for name in set(names).difference(FIT_LOCALS):
+            names.pop(name, None)
+    return names
+
+
 def _link(source: Any, reader: FrameType) -> bool:
     """Take over the epoch iterator that is being built, or change nothing if anything is unfamiliar."""
     adapter, iterator, caller = reader.f_locals.get("self"), None, None
@@ -91,7 +102,7 @@ def _link(source: Any, reader: FrameType) -> bool:
         or (caller.f_code.co_name == "fit" and not set(FIT_LOCALS) <= set(caller.f_code.co_varnames))
     ):
         return False
-    _take_over(source, adapter, iterator, caller.f_code.co_name, caller.f_locals)
+    _take_over(source, adapter, iterator, caller.f_code.co_name, _fit_locals(caller))
     return True
 
 
@@ -145,7 +156,7 @@ def _linked(base: type) -> type:
             frame = sys._getframe(1)
             if not self.call.training or frame.f_code.co_name != "fit":
                 return _measure(self)
-            return _train(self, *(frame.f_locals[name] for name in ("self", "callbacks", "epoch")))
+            return _train(self, *(_fit_locals(frame)[name] for name in ("self", "callbacks", "epoch")))
 
         def _get_iterator(self) -> Any:
             if keras.backend.backend() == "tensorflow" and not self.over_tf_data:
@@ -277,7 +288,7 @@ def _flatten(callbacks: Any) -> Iterator[Any]:
 
 
 def _fits(frame: FrameType | None) -> Iterator[dict[str, Any]]:
-    return (f.f_locals for f in _frames(frame) if f.f_code.co_name == "fit" and _is_keras(f))
+    return (_fit_locals(f) for f in _frames(frame) if f.f_code.co_name == "fit" and _is_keras(f))
 
 
 def running_call() -> Call | None:
@@ -300,14 +311,21 @@ def siblings() -> list[Any]:
     return list(_flatten(next(_fits(sys._getframe()), {}).get("callbacks")))
 
 
-def move_last(callback: Any) -> None:
-    """From `set_model`: have `callback` called after all the others."""
-    for frame in filter(_is_keras, _frames(sys._getframe())):
-        holder = frame.f_locals.get("self") if frame.f_code.co_name == "set_model" else None
-        if isinstance(holder, keras.callbacks.CallbackList):
+def move_callback(callback: Any, to: Literal["first", "last"]) -> None:
+    """From `set_model` or a hook: give `callback` that place among the others for all later hooks."""
+    for frame in _frames(sys._getframe()):
+        holder = frame.f_locals.get("self") if frame.f_code.co_name.startswith(("set_model", "on_")) else None
+        if isinstance(holder, keras.callbacks.CallbackList) and any(c is callback for c in holder.callbacks):
+            others = [other for other in holder.callbacks if other is not callback]
             # A new list, since Keras is looping over the old one.
-            holder.callbacks = sorted(holder.callbacks, key=lambda other: other is callback)
+            holder.callbacks = [callback, *others] if to == "first" else [*others, callback]
             callback = holder
+
+
+def fit_donates_state() -> bool:
+    """On JAX: whether a fit is running on this thread whose steps write their results over their inputs."""
+    model = next(_fits(sys._getframe()), {}).get("self")
+    return model is not None and model.jit_compile and not model.run_eagerly
 
 
 def _next_tensors() -> Any:

@@ -78,12 +78,19 @@ def assert_fit_and_scores(results):
         np.testing.assert_allclose(scores, [np.mean(error**2), np.mean(abs(error))], rtol=1e-5, err_msg=rows)
 
 
+def assert_stopped_and_resumed(results, after):
+    assert results["steps"] == [list(range(after)), [*range(after, 6), *range(6)]]
+    assert not {1, 2} & set(results["fetched_in"]), "a step with nothing to save waited for the device"
+    assert_as_one_process(results["weights"])
+
+
 def test_torch_ddp_in_a_plain_loop_and_in_fit(tmp_path):
     for rank in launch(tmp_path, "torch_ddp", "torch", tmp_path / "run"):
         assert_as_one_process(rank["loop"])
         assert_fit_and_scores(rank)
         assert_as_one_process(rank["resumed"])
         np.testing.assert_allclose(rank["resumed_loss"], rank["loss"], rtol=1e-5)
+        assert_stopped_and_resumed(rank["stopped"], after=3)
 
 
 def test_keras_distribution_shards_once_and_resumes_an_open_accumulation_window(tmp_path):
@@ -96,6 +103,8 @@ def test_keras_distribution_shards_once_and_resumes_an_open_accumulation_window(
     for rank in launch(tmp_path, "jax_distribution", "jax", tmp_path / "run", "resume"):
         assert rank["steps"] == [3, 4, 5]
         assert_as_one_process(rank["weights"], 4 * BATCH_PER_RANK)
+        # The news travels behind the third step, and is read once the fourth is under way.
+        assert_stopped_and_resumed(rank["stopped"], after=4)
 
 
 def test_multi_worker_mirrored_strategy_under_tf_keras(tmp_path):

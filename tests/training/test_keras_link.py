@@ -47,7 +47,7 @@ def test_a_callback_finds_the_call_and_its_siblings_and_can_go_last(recording):
     class Last(keras.callbacks.Callback):
         def set_model(self, model):
             super().set_model(model)
-            keras_link.move_last(self)
+            keras_link.move_callback(self, "last")
 
         def on_train_begin(self, logs=None):
             self.call, self.siblings = keras_link.running_call(), keras_link.siblings()

@@ -82,7 +82,7 @@ class Checkpoint(keras.callbacks.Callback):
     def set_model(self, model: Any) -> None:
         super().set_model(model)
         # The others reset themselves in on_train_begin, and act on an epoch in on_epoch_end.
-        keras_link.move_last(self)
+        keras_link.move_callback(self, "last")
 
     def _before_fit(self, call: Call) -> None:
         """Seek before Keras reads its first batch, so that no trained batch is read again."""
@@ -189,8 +189,12 @@ class Checkpoint(keras.callbacks.Callback):
         steps = self._every_steps
         # `self.model` would fetch JAX's state at every step.
         self._cut = call.model.stop_training
-        due = (steps and self._total // steps > before // steps) or self._is_time()
-        need = self._need(not _diverged(call.last_logs) if self._cut else due)
+        if self._cut:
+            need = self._need(not _diverged(call.last_logs))
+        elif steps and self._total // steps > before // steps:
+            need = self._need(True)
+        else:
+            need = self._need_soon(self._is_time())
         if need or call.step == call.length:
             place = self._place(self._epoch, call.step)
             self._last_step = place if call.step == call.length and not self._cut else None
@@ -198,7 +202,7 @@ class Checkpoint(keras.callbacks.Callback):
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self._last_step is not None and keras_link.running_call() is self._call:
-            self._act(self._need(False), self._last_step)
+            self._act(self._need_soon(False), self._last_step)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._last_step = self._random = None
@@ -229,10 +233,16 @@ class Checkpoint(keras.callbacks.Callback):
     def _is_time(self) -> bool:
         return self._every_seconds is not None and time.monotonic() - self._saved_at >= self._every_seconds
 
-    def _need(self, due: Any) -> _Need:
+    def _own_need(self, due: Any) -> _Need:
         need = _Need.SAVE if due else _Need.NOTHING
-        need = _Need.FAIL if self._error is not None else _Need.TERMINATE if self._sigterm.pending else need
-        return _Need(*self._ranks.largest(need))
+        return _Need.FAIL if self._error is not None else _Need.TERMINATE if self._sigterm.pending else need
+
+    def _need(self, due: Any) -> _Need:
+        return _Need(*self._ranks.largest(self._own_need(due)))
+
+    def _need_soon(self, due: Any) -> _Need:
+        """It may come a step late. None is lost, since a need lasts until it is met."""
+        return _Need(self._ranks.largest_soon(self._own_need(due)))
 
     def _place(self, epoch: int, step: int) -> dict[str, Any]:
         call, model = self._running, self.model

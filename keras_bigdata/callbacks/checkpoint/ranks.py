@@ -1,5 +1,7 @@
 """What the processes of one run settle together. Every process must make each of these calls."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import keras
@@ -10,6 +12,7 @@ from keras_bigdata.bridges.engines import process_and_count
 
 class Ranks:
     def __init__(self, model: Any, sequence: Any) -> None:
+        self._under_way: Any = None
         process, count = process_and_count()
         self._engine = _engine(model) if count > 1 or keras.backend.backend() == "tensorflow" else None
         if self._engine == "tensorflow":
@@ -23,26 +26,39 @@ class Ranks:
 
     def largest(self, *numbers: int) -> list[int]:
         """Each number's maximum over all processes. It waits for all of them."""
+        self._under_way = None
         if self._engine is None:
             return list(numbers)
-        return self._gather(np.array(numbers, "int32")).max(axis=0).tolist()
+        return np.asarray(self._exchange(np.array(numbers, "int32"))).tolist()
 
-    def _gather(self, numbers: np.ndarray) -> np.ndarray:
+    def largest_soon(self, number: int) -> int:
+        """`largest` for use at every step, as it does not wait for the device to finish that step.
+
+        JAX's processes talk only through their devices, behind the step. So there the answer is to the
+        previous call, or 0 if there was none since `largest`.
+        """
+        if self._engine != "jax":
+            return self.largest(number)[0]
+        previous, self._under_way = self._under_way, self._exchange(np.array([number], "int32"))
+        return 0 if previous is None else int(np.asarray(previous)[0])
+
+    def _exchange(self, numbers: np.ndarray) -> Any:
+        """The maxima, in an array that may not be ready yet."""
         if self._engine == "jax":
-            from jax.experimental import multihost_utils
-
-            return np.asarray(multihost_utils.process_allgather(numbers))
+            return _jax_maxima()(numbers)
         if self._engine == "torch":
             import torch.distributed
 
-            mine = keras.ops.convert_to_tensor(numbers)
-            everyone = [mine.clone() for _ in range(torch.distributed.get_world_size())]
-            torch.distributed.all_gather(everyone, mine)
-            return np.stack([keras.ops.convert_to_numpy(part) for part in everyone])
+            from keras_bigdata.training.host_group import host_group
+
+            torch.distributed.all_reduce(
+                torch.from_numpy(numbers), torch.distributed.ReduceOp.MAX, host_group()
+            )
+            return numbers
         mine = self._strategy.experimental_distribute_values_from_function(
             lambda _: keras.ops.convert_to_tensor(numbers[None])
         )
-        return self._strategy.gather(mine, axis=0).numpy()
+        return self._strategy.gather(mine, axis=0).numpy().max(axis=0)
 
     def value(self, variable: Any) -> np.ndarray:
         """The whole of a variable, which may be spread over the processes."""
@@ -64,6 +80,19 @@ class Ranks:
 
     def metric_share(self, value: np.ndarray) -> np.ndarray:
         return np.zeros_like(value) if self._engine == "torch" and not self.writes else value
+
+
+@cache
+def _jax_maxima() -> Callable[[np.ndarray], Any]:
+    import jax
+    from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+    mesh = Mesh(np.array(jax.devices()), ("devices",))
+    a_row_each = NamedSharding(mesh, PartitionSpec("devices"))
+    maxima = jax.jit(lambda rows: rows.max(axis=0), out_shardings=NamedSharding(mesh, PartitionSpec()))
+    return lambda numbers: maxima(
+        jax.make_array_from_callback((mesh.size, len(numbers)), a_row_each, lambda _: numbers[None])
+    )
 
 
 def _engine(model: Any) -> str | None:

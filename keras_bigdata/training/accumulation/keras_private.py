@@ -3,11 +3,8 @@
 tests/training/accumulation/test_keras_private.py checks each function against the installed Keras.
 """
 
-import inspect
 from collections.abc import Callable
 from typing import Any
-
-import keras
 
 
 def built_variables(optimizer: Any) -> list[Any]:
@@ -74,16 +71,3 @@ def remake_train_function(model: Any, train_step: Callable[..., Any]) -> None:
         del attributes["train_step"]
         if own is not None:
             attributes["train_step"] = own
-
-
-def move_to_front(callback: Any) -> None:
-    """From inside one of the callback's hooks, make it the first to get all later ones."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        # Reading f_locals keeps a snapshot of them alive, so other frames are left alone.
-        caller = frame.f_locals.get("self") if frame.f_code.co_name.startswith("on_") else None
-        if isinstance(caller, keras.callbacks.CallbackList) and any(c is callback for c in caller.callbacks):
-            # A new list, because the caller is still looping over the old one.
-            caller.callbacks = [callback, *(c for c in caller.callbacks if c is not callback)]
-            callback = caller
-        frame = frame.f_back

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import keras
 import torch
 import torch.distributed as dist
 
 from keras_bigdata.training.accumulation.window import Gradients, Window
-
-_HOST_GROUPS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+from keras_bigdata.training.host_group import host_group
 
 
 class BackendWindow(Window):
@@ -24,10 +22,7 @@ class BackendWindow(Window):
         if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
             return Window.sample_counter()
         # Ranks that weighted one averaged gradient differently would drift apart, so they agree on a count.
-        world = dist.group.WORLD
-        if dist.get_backend() != "gloo" and world not in _HOST_GROUPS:
-            _HOST_GROUPS[world] = dist.new_group(backend="gloo")
-        group = _HOST_GROUPS.get(world)
+        group = host_group()
 
         def count(array: Any) -> tuple[Any, Any]:
             total = torch.tensor(array.shape[0], device="cpu")

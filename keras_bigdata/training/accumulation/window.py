@@ -54,6 +54,7 @@ class Window:
         self.weight = owner.add_variable((), dtype="float32", name="window_weight")
         self.unit = owner.add_variable((), dtype="float32", name="window_unit")
         self.reached = owner.add_variable((len(self.variables),), dtype="float32", name="window_reached")
+        self.counters = [self.count, self.weight, self.unit, self.reached]
 
     @staticmethod
     def sample_counter() -> Callable[[Any], tuple[Any, Any]]:
@@ -121,8 +122,9 @@ class Window:
     def _close(self, has_gradient: dict[int, bool]) -> None:
         # A variable that got no gradient must get None, not zeros: momentum and decay would move it.
         self._update({i: self._gradient(i) if has else None for i, has in has_gradient.items()})
-        used = [self.sums[i] for i, has in has_gradient.items() if has]
-        self._clear([*used, self.count, self.weight, self.unit, self.reached])
+        self._clear([self.sums[i] for i, has in has_gradient.items() if has])
+        # Apart from the sums: torch's ModelParallel would move counters to the device, and clear the copies.
+        self._clear(self.counters)
 
     def _gradient(self, i: int) -> Any:
         variable = self.variables[i]

@@ -3,6 +3,7 @@
 import keras
 import pytest
 
+from keras_bigdata.training import keras_link
 from keras_bigdata.training.accumulation import keras_private
 from tests.training.accumulation.helpers import BACKEND, data, network, sgd
 
@@ -44,7 +45,7 @@ def test_fit_runs_a_train_step_and_a_callback_order_set_when_training_begins():
         def on_train_begin(self, logs=None):
             own = self.model.train_step
             keras_private.remake_train_function(self.model, lambda *args: events.append("step") or own(*args))
-            keras_private.move_to_front(self)
+            keras_link.move_callback(self, "first")
 
         def on_epoch_end(self, epoch, logs=None):
             events.append("late")

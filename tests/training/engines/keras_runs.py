@@ -1,5 +1,9 @@
 """What the Keras backends run alike in each of two processes."""
 
+import signal
+from contextlib import suppress
+from unittest import mock
+
 import keras
 
 import keras_bigdata as kbd
@@ -24,3 +28,28 @@ def fit_and_measure(prepare):
     for rows in (1, 8, 9):
         scores[str(rows)] = model.evaluate(prepare(sequence(rows)), verbose=0)
     return model, training, {"weights": flat(model.get_weights()), "scores": scores, "loss": history["loss"]}
+
+
+def stop_one_rank(training, directory, rank):
+    """Rank 1 alone gets SIGTERM in the third step. Returns the steps begun before and after a restart."""
+    begun, fetched = [[], []], []
+
+    def begin(batch, logs):
+        steps.append(batch)
+        if rank == 1 and steps is begun[0] and batch == 2:
+            signal.raise_signal(signal.SIGTERM)
+
+    def to_numpy(tensor, to_numpy=keras.ops.convert_to_numpy):
+        fetched.append(len(begun[0]))
+        return to_numpy(tensor)
+
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    for steps in begun:  # noqa: B007
+        model = linear()
+        callbacks = [
+            keras.callbacks.LambdaCallback(on_train_batch_begin=begin),
+            kbd.callbacks.Checkpoint(directory, training),
+        ]
+        with suppress(SystemExit), mock.patch.object(keras.ops, "convert_to_numpy", to_numpy):
+            model.fit(training, epochs=EPOCHS, callbacks=callbacks, verbose=0)
+    return {"steps": begun, "fetched_in": fetched, "weights": flat(model.get_weights())}

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import keras_bigdata as kbd
-from tests.training.engines.keras_runs import fit_and_measure, linear, sequence
+from tests.training.engines.keras_runs import fit_and_measure, linear, sequence, stop_one_rank
 from tests.training.engines.problem import BATCH_PER_RANK, EPOCHS, RATE, flat, problem, report
 
 dist.init_process_group("gloo")
@@ -39,6 +39,7 @@ for crashes in ([keras.callbacks.LambdaCallback(on_train_batch_begin=crash)], []
         history = resumed.fit(shard, epochs=EPOCHS, callbacks=callbacks, verbose=0).history
     dist.barrier()
 
+results.update(stopped=stop_one_rank(sequence().shard(), sys.argv[1] + "-stopped", dist.get_rank()))
 results.update(resumed=flat(resumed.get_weights()), resumed_loss=history["loss"])
 report(loop=flat(parameter.detach().numpy() for parameter in layer.parameters()), **results)
 dist.barrier()
