@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -q -n 2 --dist worksteal
 SETUP = setup.cfg setup.py keras_bigdata/storage/_native.c
 
-.PHONY: demo test test-oldest lint bench
+.PHONY: demo test test-oldest lint bench gpu-check
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/python examples/digits.py
@@ -32,6 +32,10 @@ bench: $(VENV)/bench.stamp
 	$(BIN)/python benchmarks/images.py
 	$(BIN)/python benchmarks/series.py
 	$(BIN)/python benchmarks/stack.py
+
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check/environment.py $(VENV)-gpu $(BIN)/python
+	$(VENV)-gpu/bin/python -m benchmarks.gpu_check
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

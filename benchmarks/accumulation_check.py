@@ -11,8 +11,12 @@ import os
 import subprocess
 import sys
 
+import numpy as np
+
 MICRO, STEPS = 2, 16
 TOLERANCE = 1e-5
+# TF32 rounds products to 10 bits, and differently for each batch size.
+NO_TF32 = {"NVIDIA_TF32_OVERRIDE": "0", "JAX_DEFAULT_MATMUL_PRECISION": "highest"}
 RUNS = {"big": "batch 32", "ours": "2 x 16", "plain": "batch 2, no accumulation"}
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
@@ -39,8 +43,12 @@ def gpu_peak():
     if keras.backend.backend() == "torch":
         import torch
 
-        if torch.cuda.is_available():
-            return torch.cuda.get_device_name(), torch.cuda.max_memory_allocated()
+        kind = keras.ops.zeros(1).device.type
+        if kind == "mps":
+            # MPS records no peak, but its allocator keeps what it has taken.
+            return "Apple MPS", torch.mps.driver_allocated_memory()
+        if kind != "cpu":
+            return getattr(torch, kind).get_device_name(), getattr(torch, kind).max_memory_allocated()
     elif keras.backend.backend() == "tensorflow":
         import tensorflow as tf
 
@@ -68,7 +76,6 @@ def peak_resident():
 
 def train(run, clip):
     import keras
-    import numpy as np
 
     import keras_bigdata as kbd
 
@@ -93,15 +100,18 @@ def train(run, clip):
 
 def in_new_process(run, clip):
     """A peak cannot be reset everywhere, so each run has a process of its own."""
-    # TF32 rounds products to 10 bits, and differently for each batch size.
-    exact = {"NVIDIA_TF32_OVERRIDE": "0", "JAX_DEFAULT_MATMUL_PRECISION": "highest"}
     command = [sys.executable, __file__, "--run", run, "--clip", *map(str, clip)]
-    done = subprocess.run(command, env={**os.environ, **exact}, capture_output=True, text=True)
+    done = subprocess.run(command, env={**os.environ, **NO_TF32}, capture_output=True, text=True)
     if done.returncode:
         sys.exit(
             f"{done.stderr}\nThe run '{RUNS[run]}' failed. If it ran out of memory, pass a smaller --clip."
         )
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def distance(one, other):
+    """The largest difference between the weights of two runs; NaN if any weight is."""
+    return float(np.abs(np.subtract(one["weights"], other["weights"])).max())
 
 
 def main():
@@ -121,7 +131,7 @@ def main():
     print(f"{os.environ['KERAS_BACKEND']} on {big['device']}; clips of {clip}")
     differences = {}
     for run, result in results.items():
-        differences[run] = max(abs(a - b) for a, b in zip(result["weights"], big["weights"], strict=True))
+        differences[run] = distance(result, big)
         memory = f"{result['bytes'] / 2**20:8,.0f} MiB ({result['bytes'] / max(big['bytes'], 1):.2f}x)"
         print(f"{RUNS[run]:26}{memory}   weights differ by {differences[run]:.1e}")
     if not differences["ours"] <= TOLERANCE:

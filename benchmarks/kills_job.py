@@ -1,7 +1,8 @@
 """The training script that kills.py kills, served from a process that has only imported Keras.
 
 Each line on stdin describes one start of the script. It runs in a fork, so that a start costs no import,
-and its exit status goes to stdout.
+and its exit status goes to stdout. Given such a line as its argument, it is that one start itself, since a
+GPU's driver does not survive a fork.
 """
 
 import json
@@ -153,6 +154,9 @@ if __name__ == "__main__":
         # Or set_random_seed would spend seconds on importing it, in every fork.
         sys.modules.setdefault("tensorflow", None)
     warnings.filterwarnings("ignore", "BatchNormalization sees")
+    if len(sys.argv) > 1:
+        train(lambda: os.kill(os.getpid(), signal.SIGKILL), **json.loads(sys.argv[1]))
+        sys.exit()
     print(f"keras_bigdata {kbd.__version__}, Keras {keras.__version__}", flush=True)
     for line in sys.stdin:
         print(start(**json.loads(line)), flush=True)

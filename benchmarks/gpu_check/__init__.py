@@ -1,0 +1,1 @@
+"""`make gpu-check`: the promises that depend on the device, checked through the public API."""
