@@ -183,7 +183,7 @@ class Processes:
         self._pool: _Pool | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_crew": None}
+        return {**vars(self), "_pool": None}
 
     def _started(self) -> _Pool:
         with _starting:
