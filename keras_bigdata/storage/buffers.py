@@ -12,7 +12,7 @@ import numpy as np
 from keras_bigdata.storage.forks import Lock
 
 PAGE = 4096
-_POOLED_BYTES = 128 << 10
+POOLED_BYTES = 128 << 10
 
 
 def aligned(size: int) -> np.ndarray:
@@ -39,6 +39,46 @@ def _holders(buffers: list[np.ndarray], index: int) -> int:
 _UNHELD = _holders([np.empty(0)], 0)
 
 
+class Loan:
+    """One use of memory that we manage. numpy makes the array on it the `base` of all further views."""
+
+    def __init__(self, memory: np.ndarray) -> None:
+        self._memory = memory
+        self.__array_interface__ = memory.__array_interface__
+
+
+def _lend(memory: np.ndarray, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    return np.asarray(Loan(memory)).view(dtype).reshape(shape)
+
+
+def split(array: np.ndarray, rows: int) -> list[np.ndarray]:
+    """`array` in parts of that many rows. For `views_of`, a large part of a pool's array stands alone."""
+    parts = [array[start : start + rows] for start in range(0, len(array), rows)]
+    if (
+        len(parts) < 2
+        or parts[0].nbytes < POOLED_BYTES
+        or type(getattr(array.base, "base", None)) is not Loan
+    ):
+        return parts
+    return [_lend(part.reshape(-1).view(np.uint8), part.shape, part.dtype) for part in parts]
+
+
+def _base_references(view: np.ndarray) -> int:
+    return sys.getrefcount(view.base)
+
+
+_ONE_VIEW = _base_references(np.empty(1).view())
+
+
+def views_of(view: np.ndarray) -> int | None:
+    """How many references lead to the memory of `view`, itself included. None if that cannot be known."""
+    if not isinstance(view.base, np.ndarray):
+        return None
+    if not (view.base.flags.owndata or isinstance(view.base.base, Loan)):
+        return None
+    return _base_references(view) - _ONE_VIEW + 1
+
+
 class BufferPool:
     """Hands out arrays, and keeps up to `capacity` bytes of them for another use."""
 
@@ -53,9 +93,9 @@ class BufferPool:
     def empty(self, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
         dtype = np.dtype(dtype)
         size = math.prod(shape) * dtype.itemsize
-        if size < _POOLED_BYTES or dtype.hasobject:
+        if size < POOLED_BYTES or dtype.hasobject:
             return np.empty(shape, dtype)
-        return self._buffer(size)[:size].view(dtype).reshape(shape)
+        return _lend(self._buffer(size)[:size], shape, dtype)
 
     def _buffer(self, size: int) -> np.ndarray:
         with self._lock:
