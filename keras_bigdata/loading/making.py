@@ -23,6 +23,7 @@ from keras_bigdata.loading.store import Holdings, Store
 from keras_bigdata.loading.threads import Threads, cores
 from keras_bigdata.order.orders import Order
 from keras_bigdata.order.permutation import derive
+from keras_bigdata.storage.buffers import split
 from keras_bigdata.storage.errors import DataError
 from keras_bigdata.storage.forks import Lock
 from keras_bigdata.storage.retries import without_pauses
@@ -124,7 +125,7 @@ class Maker:
                 out = outs[name]
                 if self._labels is not None and name in store.y_names:
                     out = self._labels.encode(out)
-                values[name] = [out[start : start + size] for start in range(0, len(rows), size)]
+                values[name] = split(out, size)
                 if out.dtype == object and isinstance(out.flat[0] if out.size else None, np.ndarray):
                     values[name] = [
                         self._pad(array, part, rows[i * size :]) for i, part in enumerate(values[name])

@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_bigdata.storage.buffers import Loan
+
 # Enough for any look-ahead. A caller that hoards batches gets ordinary memory from then on.
 MAX_SEGMENTS = 1024
 
@@ -64,7 +66,7 @@ class Place(NamedTuple):
     dtype: np.dtype
 
 
-class Lease:
+class Lease(Loan):
     """One use of a segment. It is the base of every array on it, so it lives as long as the last of them."""
 
     def __init__(self, segment: Segment, home: deque[Segment] | None = None) -> None:

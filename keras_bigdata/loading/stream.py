@@ -92,6 +92,10 @@ class Stream:
             self._top_up(stop - 1, limit)
             batch = self._finishing.get(range(offset, stop, self._step), self._start_finishing)
             self.maker.finished_bytes = sum(map(weight, leaves(batch)))
+            # A batch that something else still refers to is copied for torch.
+            group = self._groups[0]
+            if group.batches.exception() is None:
+                group.batches.result()[(offset - group.start) // self._step] = ()
             self._fit()
         if remaining == 1 and self._windows is not None:
             self._windows.resting = True
