@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from keras_bigdata.loading.devices import on_current_device
 from keras_bigdata.storage.forks import after_fork
 
 T = TypeVar("T")
@@ -68,7 +69,8 @@ class Threads:
             self._closing = False
             self._tasks.append((future, function, args))
             if len(self._tasks) > self._idle and len(self._threads) < self.count:
-                thread = threading.Thread(target=self._work, name="keras_bigdata", daemon=True)
+                work = on_current_device(self._work)
+                thread = threading.Thread(target=work, name="keras_bigdata", daemon=True)
                 # In this order, a thread that could not start is not counted on.
                 thread.start()
                 self._threads.add(thread)
