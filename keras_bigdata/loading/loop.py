@@ -13,6 +13,7 @@ class Loop:
     def __init__(self, source: Any, course: RunCourse, *, subclassed: bool) -> None:
         self._source, self._course, self._subclassed = source, course, subclassed
         self._index = self._count = 0
+        self._peeked: list[Any] = []
         course.begin()
         self._progress = course.run.progress
         with following(source, course):
@@ -26,6 +27,21 @@ class Loop:
     def __length_hint__(self) -> int:
         return self._count - self._index
 
+    def _fetch(self, index: int) -> Any:
+        if not self._subclassed:
+            return self._course.run.batch(self._progress.point(index), self._count - index)
+        with following(self._source, self._course):
+            return self._source[index]
+
+    def peek(self) -> Any:
+        """What `next` will return, or None if it will raise. The position stays."""
+        if not self._peeked and self._index < self._count and self._course.run.progress is self._progress:
+            try:
+                self._peeked.append(self._fetch(self._index))
+            except Exception as error:
+                self._peeked.append(error)
+        return self._peeked[0] if self._peeked and not isinstance(self._peeked[0], Exception) else None
+
     def __next__(self) -> Any:
         index, run, progress = self._index, self._course.run, self._progress
         if index >= self._count:
@@ -35,11 +51,9 @@ class Loop:
                 "The loader has moved to another epoch or state since this loop began. Start a new loop."
             )
         try:
-            if self._subclassed:
-                with following(self._source, self._course):
-                    batch = self._source[index]
-            else:
-                batch = run.batch(progress.point(index), self._count - index)
+            batch = self._peeked.pop() if self._peeked else self._fetch(index)
+            if isinstance(batch, Exception):
+                raise batch
         except DataError:
             progress.pin(index)
             raise
