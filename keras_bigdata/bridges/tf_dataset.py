@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from keras_bigdata.bridges.structure import map_leaves
+from keras_bigdata.bridges.tf_spec import leaf_spec
 from keras_bigdata.storage.optional import require
 
 if TYPE_CHECKING:
@@ -99,13 +100,10 @@ def _element_spec(loader: "Loader") -> Any:
         if isinstance(leaves[0], tf.RaggedTensor | tf.SparseTensor):
             raise TypeError("to_tf() takes dense arrays. Make ragged or sparse tensors in a later .map().")
         arrays = [np.asarray(leaf) for leaf in leaves]
-        axes = zip(*(array.shape for array in arrays), strict=True)
-        shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in axes]
-        if shape and not options.drop_remainder:
-            shape[0] = None
-        if options.pad_to == "longest" and (changed or next(uneven)) and len(shape) > 1:
-            shape[1] = None
-        return tf.TensorSpec(shape, _dtype(arrays[0].dtype))
+        open_axes = [] if options.drop_remainder else [0]
+        if options.pad_to == "longest" and (changed or next(uneven)):
+            open_axes.append(1)
+        return leaf_spec(arrays, _dtype(arrays[0].dtype), open_axes)
 
     return map_leaves(spec, *probes, lists=tuple)
 

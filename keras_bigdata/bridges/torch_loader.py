@@ -2,43 +2,22 @@
 
 import warnings
 from collections.abc import Iterator
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from keras_bigdata.bridges import torch_tensors
 from keras_bigdata.bridges.structure import map_leaves
-from keras_bigdata.storage.optional import require
+from keras_bigdata.bridges.torch_tensors import torch
+from keras_bigdata.loading.threads import Threads
 
 if TYPE_CHECKING:
-    import torch
-
     from keras_bigdata.loading.loader import Loader
-else:
-    torch = require("torch", extra="torch", purpose="to_torch()")
 
 __all__ = ["TorchLoader"]
 
 
-def _tensor(leaf: Any) -> Any:
-    """A tensor on the array's own memory. What torch has no dtype for, such as text, stays as it is."""
-    if not isinstance(leaf, np.ndarray | np.generic):
-        return leaf
-    array = np.asarray(leaf)
-    if array.dtype.name == "bfloat16":
-        return _tensor(array.view(np.int16)).view(torch.bfloat16)
-    if array.dtype.kind not in "biufc" or array.dtype.char in "gG":
-        return leaf
-    if not (array.flags.writeable and array.dtype.isnative) or any(step < 0 for step in array.strides):
-        array = array.astype(array.dtype.newbyteorder("="), order="C")
-    return torch.from_numpy(array)
-
-
-def _pinned(leaf: Any) -> Any:
-    return leaf.pin_memory() if isinstance(leaf, torch.Tensor) else leaf
-
-
 def _can_pin() -> bool:
-    return bool(getattr(torch, "accelerator", torch.cuda).is_available())
+    return torch_tensors.pinning_module() is not None
 
 
 class TorchLoader(torch.utils.data.DataLoader):
@@ -54,7 +33,9 @@ class TorchLoader(torch.utils.data.DataLoader):
 
     def __init__(self, loader: "Loader", *, pin_memory: bool = False) -> None:
         if pin_memory and not _can_pin():
-            warnings.warn("pin_memory=True has no effect: PyTorch finds no accelerator.", stacklevel=3)
+            warnings.warn(
+                "pin_memory=True has no effect: PyTorch finds no accelerator that pins memory.", stacklevel=3
+            )
             pin_memory = False
         super().__init__(loader, batch_size=None, pin_memory=pin_memory)
 
@@ -62,10 +43,27 @@ class TorchLoader(torch.utils.data.DataLoader):
         return len(self.dataset)
 
     def __iter__(self) -> Iterator[Any]:
-        # The loader reads ahead by itself. Taking a batch early here would move the position past the loop.
-        for batch in self.dataset:
-            batch = map_leaves(_tensor, batch)
-            yield map_leaves(_pinned, batch) if self.pin_memory else batch
+        if self.pin_memory:
+            yield from self._pinned()
+        else:
+            # The loader reads ahead by itself. Taking a batch early would move the position past the loop.
+            for batch in self.dataset:
+                yield map_leaves(torch_tensors.tensor, batch)
+
+    def _pinned(self) -> Iterator[Any]:
+        pin, loop = torch_tensors.pinner(), iter(self.dataset)
+
+        def pinned(batch: Any) -> Any:
+            return map_leaves(lambda leaf: pin(torch_tensors.tensor(leaf)), batch)
+
+        # A subclass's own __iter__ cannot show its next batch.
+        peek, following = getattr(loop, "peek", lambda: None), None
+        with closing(Threads(1)) as thread:
+            for batch in loop:
+                # Finished first, since a __getitem__ may fill the same array again.
+                current = (following or thread.submit(pinned, batch)).result()
+                following = None if (coming := peek()) is None else thread.submit(pinned, coming)
+                yield current
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. A loop needs no such call: each one gets the next epoch."""

@@ -9,6 +9,11 @@ from keras_bigdata.loading.course import following
 from keras_bigdata.training.distribution import course_for
 
 
+def may_fetch_early(source: Any) -> bool:
+    """Whether nobody could tell that a batch was taken a step early, since workers run ahead in any case."""
+    return source.__getitem__.__module__.startswith("keras_bigdata.") and source.workers != 0
+
+
 class Call:
     """The epochs of one "fit", "validation", "evaluate" or "predict".
 
@@ -95,8 +100,9 @@ class Call:
                 if turn != self._turn:
                     return
                 with following(self.source, self.course):
-                    batch = self.source[index]
-            yield batch
+                    fetched = [self.source[index]]
+            # With no reference left here, the backend can be given the batch's own memory.
+            yield fetched.pop()
 
     def trained(self, step: int) -> None:
         self.step = step

@@ -20,8 +20,9 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_bigdata.bridges.handover import hand_over
 from keras_bigdata.training import tf_feed
-from keras_bigdata.training.call import Call
+from keras_bigdata.training.call import Call, may_fetch_early
 from keras_bigdata.training.distribution import finish_measuring
 
 ADAPTER_NAMES = ("py_dataset", "_get_iterator", "_standardize_batch", "_output_signature")
@@ -111,15 +112,20 @@ def _take_over(source: Any, adapter: Any, iterator: Any, kind: str, names: dict[
                 callback._before_fit(call)
     standardize = functools.partial(type(adapter)._standardize_batch, weakref.proxy(adapter))
     adapter.py_dataset = _StandIn(call)
-    adapter._get_iterator = lambda: (standardize(batch) for batch in call.batches())
+    over_tf_data = keras.backend.backend() == "tensorflow" and not tf_feed.takes_plain_batches(call)
+
+    def batches() -> Iterator[Any]:
+        backend = hand_over(early=may_fetch_early(source), on_host=over_tf_data)
+        return backend.batches(map(standardize, call.batches()))
+
+    adapter._get_iterator = batches
     # Sharding is the course's job: Keras would stride the batches without evening the counts.
     adapter._num_data_shards, adapter._data_shard_id = 1, 0
     iterator.__class__ = _linked(iterator.__class__)
     iterator.call = call
-    iterator.over_tf_data = False
+    iterator.over_tf_data = over_tf_data
     if keras.backend.backend() == "tensorflow":
-        iterator.over_tf_data = not tf_feed.takes_plain_batches(call)
-        if iterator.over_tf_data:
+        if over_tf_data:
             adapter._output_signature = tf_feed.signature(adapter._get_iterator(), source)
             adapter._get_iterator = iterator.relay = tf_feed.ErrorRelay(adapter._get_iterator)
         else:

@@ -14,14 +14,19 @@ import keras
 import numpy as np
 
 from keras_bigdata.arrays.opening import open_array
+from keras_bigdata.bridges.handover import hand_over
 from keras_bigdata.loading.loader import Loader
 from keras_bigdata.loading.one_pass import OnePass
 from keras_bigdata.loading.progress import progress
+from keras_bigdata.training.call import may_fetch_early
 from keras_bigdata.training.prediction_files import HDF5_SUFFIXES, Draft, Output
 
 #: Progress is saved as often as takes this share of the time, and at least once in the longest interval.
 _SAVING_SHARE = 0.02
 _LONGEST_INTERVAL_S = 30.0
+
+#: Each batch's input, and the model's output for it.
+Predictions = Iterator[tuple[Any, Any]]
 
 
 def predict_to(model: Any, data: Any, path: str | os.PathLike[str], *, verbose: bool = True) -> Any:
@@ -56,6 +61,11 @@ def predict_to(model: Any, data: Any, path: str | os.PathLike[str], *, verbose: 
         # A memmap outlives its file's name, and a relative name the working folder.
         inputs = list(filter(os.path.exists, inputs))
     with closing(OnePass(source)) as batches, _predicting(model) as predict:
+        backend = hand_over(early=may_fetch_early(source))
+
+        def predictions(indices: range) -> Predictions:
+            return ((x, predict(given)) for x, given in backend.pairs(map(batches.x, indices)))
+
         x = batches.x(0)
         first = predict(x)
         outputs = _outputs(model, first, target, batches.rows)
@@ -65,11 +75,11 @@ def predict_to(model: Any, data: Any, path: str | os.PathLike[str], *, verbose: 
         with closing(Draft(target, outputs, job)) as draft:
             arrays = _checked(first, x, outputs, 0)
             place = draft.resume()
-            if place is None or not _same_work(draft, place, batches, arrays):
+            if place is None or not _same_work(draft, place, batches, arrays, predictions):
                 draft.start()
                 draft.write(0, arrays)
                 place = {"batches": 1, "rows": len(arrays[0]), "last_input": _digest(x)}
-            _fill(draft, place, batches, predict, outputs, verbose)
+            _fill(draft, place, batches, predictions, outputs, verbose)
             draft.finish()
     return keras.tree.pack_sequence_as(first, [open_array([output.path], output.key) for output in outputs])
 
@@ -84,7 +94,7 @@ def _fill(
     draft: Draft,
     place: dict[str, Any],
     batches: OnePass,
-    predict: Callable[[Any], Any],
+    predictions: Callable[[range], Predictions],
     outputs: list[Output],
     verbose: bool,
 ) -> None:
@@ -98,9 +108,9 @@ def _fill(
     row = place["rows"]
     try:
         with progress("Predicting", batches.rows, done=row, show=verbose) as advance:
-            for index in range(place["batches"], len(batches)):
-                x = batches.x(index)
-                arrays = _checked(predict(x), x, outputs, row)
+            indices = range(place["batches"], len(batches))
+            for index, (x, predicted) in zip(indices, predictions(indices), strict=True):
+                arrays = _checked(predicted, x, outputs, row)
                 draft.write(row, arrays)
                 row += len(arrays[0])
                 written = (index + 1, row, x)
@@ -188,9 +198,20 @@ def _job(model: Any, batches: OnePass, x: Any, outputs: list[Output], inputs: li
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _same_work(draft: Draft, place: dict[str, Any], batches: OnePass, first: list[np.ndarray]) -> bool:
+def _same_work(
+    draft: Draft,
+    place: dict[str, Any],
+    batches: OnePass,
+    first: list[np.ndarray],
+    predictions: Callable[[range], Predictions],
+) -> bool:
     """Code has no fingerprint, so compare what the model and the transform make of known batches."""
-    return _digest(batches.x(place["batches"] - 1)) == place["last_input"] and all(
+    last, digest = place["batches"] - 1, place["last_input"]
+    # The digest was taken after the model had the batch, and a torch model may have written to it.
+    same = (
+        _digest(batches.x(last)) == digest or _digest(next(predictions(range(last, last + 1)))[0]) == digest
+    )
+    return same and all(
         np.allclose(old, new.astype(old.dtype), rtol=1e-4, atol=1e-6, equal_nan=True)
         for old, new in zip(draft.head(len(first[0])), first, strict=True)
     )

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from keras_bigdata.bridges.tf_spec import leaf_spec
 from keras_bigdata.training.call import Call
 
 # By then every axis that varies has long been seen to.
@@ -95,22 +96,11 @@ def signature(batches: Iterator[Any], source: Any) -> Any:
     def spec(*leaves: Any) -> Any:
         if leaves[0] is None:
             return tf.OptionalSpec(None)
-        shape = [
-            sizes[0] if len(set(sizes)) == 1 else None
-            for sizes in zip(*(leaf.shape for leaf in leaves), strict=True)
-        ]
-        shape[0] = None
-        if source._shapes_may_vary:
-            # Layers need the last axis to build their weights.
-            shape[1:-1] = [None] * len(shape[1:-1])
-        if getattr(source, "_varying_lengths", False) and len(shape) == 2:
-            shape[1] = None
-        if isinstance(leaves[0], tf.SparseTensor):
-            return tf.SparseTensorSpec(shape, leaves[0].dtype)
-        if isinstance(leaves[0], tf.RaggedTensor):
-            return tf.RaggedTensorSpec(
-                shape, leaves[0].dtype, leaves[0].ragged_rank, leaves[0].row_splits.dtype
-            )
-        return tf.TensorSpec(shape, leaves[0].dtype)
+        rank = len(leaves[0].shape)
+        # Layers need the last axis to build their weights.
+        open_axes = [0, *range(1, rank - 1)] if source._shapes_may_vary else [0]
+        if getattr(source, "_varying_lengths", False) and rank == 2:
+            open_axes.append(1)
+        return leaf_spec(leaves, leaves[0].dtype, open_axes)
 
     return keras.tree.map_structure(spec, *map(tensors, islice(batches, 2)))
