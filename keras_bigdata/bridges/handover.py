@@ -1,6 +1,6 @@
 """Giving Keras's backend the memory of a batch, in place of a copy.
 
-Only large arrays are handled here. Keras converts the others, and anything that is not plain numbers.
+Only large arrays are shared. The others, and anything that is not plain numbers, are converted as usual.
 """
 
 import math
@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from keras_bigdata.bridges.background import one_ahead
-from keras_bigdata.storage.buffers import POOLED_BYTES, BufferPool, views_of
+from keras_bigdata.storage.buffers import POOLED_BYTES, BufferPool, aligned, views_of
 
 # On less than this, JAX copies an array and TensorFlow aborts the process.
 _ALIGNMENT = 64
@@ -20,17 +20,53 @@ _ALIGNMENT = 64
 _BATCHES_IN_USE = 3
 
 
-def _is_large(leaf: Any) -> bool:
-    if type(leaf) is not np.ndarray or leaf.nbytes < POOLED_BYTES:
+def _holds_numbers(leaf: Any) -> bool:
+    if type(leaf) is not np.ndarray:
         return False
-    numbers = leaf.dtype.char in "?bBhHiIlLqQefdFD" or leaf.dtype.name == "bfloat16"
-    return numbers and leaf.dtype.isnative and leaf.flags.c_contiguous and min(leaf.strides) >= 0
+    return (leaf.dtype.char in "?bBhHiIlLqQefdFD" or leaf.dtype.name == "bfloat16") and leaf.dtype.isnative
+
+
+def _is_large(leaf: Any) -> bool:
+    if not _holds_numbers(leaf) or leaf.nbytes < POOLED_BYTES:
+        return False
+    return leaf.flags.c_contiguous and min(leaf.strides) >= 0
+
+
+def _is_flat(batch: Any) -> bool:
+    """The common case, which is spared keras.tree: on torch, that is slow enough to show in a quick step."""
+    return type(batch) is tuple and {np.ndarray}.issuperset(map(type, batch))
+
+
+def _large(batch: Any) -> list[np.ndarray]:
+    return list(filter(_is_large, batch if _is_flat(batch) else keras.tree.flatten(batch)))
 
 
 def _map_large(function: Callable[[np.ndarray], Any], batch: Any) -> Any:
-    if not any(map(_is_large, keras.tree.flatten(batch))):
+    if _is_flat(batch):
+        return tuple([function(array) if _is_large(array) else array for array in batch])
+    if not _large(batch):
         return batch
     return keras.tree.map_structure(lambda leaf: function(leaf) if _is_large(leaf) else leaf, batch)
+
+
+def _shared_with_tensorflow(array: np.ndarray) -> Any:
+    import tensorflow as tf
+
+    if array.dtype.kind == "V":
+        # numpy cannot export bfloat16.
+        return tf.bitcast(_shared_with_tensorflow(array.view(np.uint16)), tf.bfloat16)
+    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+
+
+def tensorflow_copy(leaf: Any) -> Any:
+    """`tf.convert_to_tensor`, which for a small array takes several times as long as this."""
+    import tensorflow as tf
+
+    if not (_holds_numbers(leaf) and leaf.size):
+        return tf.convert_to_tensor(leaf)
+    copy = aligned(leaf.nbytes).view(leaf.dtype).reshape(leaf.shape)
+    copy[...] = leaf
+    return _shared_with_tensorflow(copy)
 
 
 class HandOver:
@@ -68,7 +104,7 @@ class HandOver:
 
     def _own(self, batch: Any) -> Any:
         """`batch`, with a copy of each array that somebody else can still reach."""
-        arrays = list(filter(_is_large, keras.tree.flatten(batch)))
+        arrays = _large(batch)
         ours = Counter(id(array.base) for array in arrays)
         owned: list[np.ndarray] = []
 
@@ -80,12 +116,11 @@ class HandOver:
             return array
 
         self._reserve(arrays)
-        return _map_large(own, batch) if arrays else batch
+        return _map_large(own, batch)
 
     def _is_slow(self, batch: Any) -> bool:
-        arrays = filter(_is_large, keras.tree.flatten(batch))
         # A list, so that every dtype is looked up on this thread, under its settings.
-        return any([self._needs_copy(array) or self.upload is not None for array in arrays])
+        return any([self._needs_copy(array) or self.upload is not None for array in _large(batch)])
 
     def _needs_copy(self, array: np.ndarray) -> bool:
         if array.dtype not in self._dtypes:
@@ -96,9 +131,8 @@ class HandOver:
         return dtype != array.dtype or not array.flags.writeable or array.ctypes.data % self.alignment != 0
 
     def _pair(self, batch: Any) -> tuple[Any, Any]:
-        arrays = list(filter(_is_large, keras.tree.flatten(batch)))
-        self._reserve(arrays)
-        return batch, _map_large(self._convert, batch) if arrays else batch
+        self._reserve(_large(batch))
+        return batch, _map_large(self._convert, batch)
 
     def _convert(self, array: np.ndarray) -> Any:
         needs_copy, dtype = self._needs_copy(array), self._dtypes[array.dtype]
@@ -164,11 +198,7 @@ class _TensorFlow(HandOver):
         return dtype
 
     def _tensor(self, array: np.ndarray) -> Any:
-        import tensorflow as tf
-
-        if array.dtype.name == "bfloat16":
-            return tf.bitcast(self._tensor(array.view(np.uint16)), tf.bfloat16)
-        return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+        return _shared_with_tensorflow(array)
 
 
 class _Torch(HandOver):

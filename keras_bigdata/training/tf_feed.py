@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from keras_bigdata.bridges.handover import tensorflow_copy
 from keras_bigdata.bridges.tf_spec import leaf_spec
 from keras_bigdata.training.call import Call
 
@@ -51,7 +52,7 @@ def tensors(batch: Any) -> Any:
     import tensorflow as tf
 
     def convert(leaf: Any) -> Any:
-        return leaf if leaf is None or tf.is_tensor(leaf) else tf.convert_to_tensor(leaf)
+        return leaf if leaf is None or tf.is_tensor(leaf) else tensorflow_copy(leaf)
 
     return keras.tree.map_structure(convert, batch)
 

@@ -161,8 +161,9 @@ def test_a_subclass_is_not_asked_early_even_if_its_batches_need_a_copy():
 @pytest.mark.parametrize(
     "dtype", ["bool", "uint8", "uint16", "uint32", "int64", "float16", "float64", ml_dtypes.bfloat16]
 )
-def test_dtypes_and_values_are_those_of_a_plain_sequence(dtype):
-    values = np.random.default_rng(0).random((BATCH, 4 * WIDTH)) * 200 * (np.arange(4 * WIDTH) % 2)
+@pytest.mark.parametrize("width", [6, 4 * WIDTH])
+def test_dtypes_and_values_are_those_of_a_plain_sequence(dtype, width):
+    values = np.random.default_rng(0).random((BATCH, width)) * 200 * (np.arange(width) % 2)
     x, y = values.astype(dtype), np.zeros(BATCH, "float32")
 
     class Plain(keras.utils.Sequence):
