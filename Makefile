@@ -22,11 +22,11 @@ lint: $(VENV)/test.stamp
 	$(BIN)/mypy
 
 bench: $(VENV)/bench.stamp
-	$(BIN)/python -m benchmarks.reading
+	$(BIN)/python -m benchmarks.reading --fit tensorflow
 	$(BIN)/python -m benchmarks.reading --fit jax
 	$(BIN)/python -m benchmarks.reading --fit torch
-	$(BIN)/python -m benchmarks.reading --fit jax --waiting --only ours held
-	$(BIN)/python -m benchmarks.reading --fit torch --waiting --only ours held
+	$(BIN)/python -m benchmarks.reading --fit torch --torch-threads 1
+	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python benchmarks/bridges.py
 	$(BIN)/python benchmarks/images.py

@@ -9,7 +9,7 @@ from benchmarks.reading.cases import CASES
 from benchmarks.reading.data import ROOT
 from benchmarks.reading.measuring import in_child, rate, shuffle_quality
 
-FIT_CASES = ("video", "few", "gzip-1", "gzip-64")
+FIT_CASES = ("video", "npy", "pictures", "floats", "few")
 
 
 def interleaved(case, runs, rounds):
@@ -37,9 +37,10 @@ def measure(case, arguments):
     seconds = arguments.seconds
     if arguments.fit:
         runs = {
-            name: (fitting.fit_rate, case, feed, seconds, arguments.waiting)
-            for name, feed in fitting.FEEDS.items()
+            name: (fitting.fit_rate, case, feed, seconds, arguments.step, arguments.torch_threads)
+            for name, feed in fitting.feeds(case).items()
         }
+        runs["loader alone"] = (rate, case, contenders.CONTENDERS["ours"], seconds)
     else:
         runs = {name: (rate, case, contenders.CONTENDERS[name], seconds) for name in ("ours", *case.peers)}
         runs["limit"] = (lambda: {"rate": contenders.limit(case, seconds / 2)},)
@@ -56,6 +57,8 @@ def report(result, case):
         ratio = f"{runs['ours']['rate'] / run['rate']:8.2f}x" if "ours" in runs else ""
         rss = "" if name == "limit" else f"{run['rss']:7,.0f} MB"
         print(f"  {name:18}{run['rate']:14,.0f} /s{ratio}{rss}", flush=True)
+    if {"ours", "loader alone", "step alone"} <= runs.keys():
+        print(f"  {fitting.share(runs):.0%} of the slower of the loader alone and the step alone", flush=True)
 
 
 def main():
@@ -63,11 +66,17 @@ def main():
         description="Samples a second, our speed over each other's, and peak RSS."
     )
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}")
-    parser.add_argument("--fit", choices=["jax", "torch"], help="measure inside fit on this backend")
-    parser.add_argument("--waiting", action="store_true", help="in fit, sleep in place of computing")
+    parser.add_argument("--fit", choices=fitting.BACKENDS, help="measure inside fit on this backend")
+    parser.add_argument(
+        "--step",
+        choices=fitting.STEPS,
+        default="free",
+        help="in fit: a tiny model, wide dense layers, or a tiny model and a 20 ms sleep",
+    )
+    parser.add_argument("--torch-threads", type=int, help="in fit, call torch.set_num_threads with this")
     parser.add_argument("--only", nargs="+", help="the contenders whose names start so")
-    parser.add_argument("--seconds", type=float, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=2, help="the length of each timed run")
+    parser.add_argument("--rounds", type=int, default=3, help="how many runs each contender has")
     arguments = parser.parse_args()
     os.environ.update(KERAS_BACKEND=arguments.fit or "jax", TF_CPP_MIN_LOG_LEVEL="3")
     warnings.simplefilter("ignore")
@@ -79,7 +88,8 @@ def main():
         case.data.build()
         result = measure(case, arguments)
         report(result, case)
-        where = (arguments.fit or "alone") + "-waiting" * arguments.waiting
+        where = f"{arguments.fit}-{arguments.step}" if arguments.fit else "alone"
+        where += f"-{arguments.torch_threads}" if arguments.torch_threads else ""
         (ROOT / f"result.{where}.{name}.json").write_text(json.dumps(result))
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from benchmarks.reading import data as sets
-from benchmarks.reading.contenders import light
+from benchmarks.reading.contenders import light, to_floats
 
 PEERS = ("hand Sequence", "Keras workers", "torch DataLoader", "tf.data", "Grain")
 
@@ -17,6 +17,11 @@ class Case:
     busy: bool = False
     options: dict = field(default_factory=dict)
     peers: tuple = PEERS
+
+    @property
+    def dtype(self):
+        """Of a batch's x."""
+        return "float32" if self.options.get("transform") is to_floats else self.data.dtype
 
     @property
     def memory(self):
@@ -38,6 +43,8 @@ CASES = {
     "many": Case("792 B rows, 5,000 files", sets.MANY),
     "many-cold": Case("792 B rows, 5,000 files, cold", sets.MANY, cold=True),
     "npy": Case("128 KiB rows, .npy", sets.NPY),
+    "pictures": Case("224 px images", sets.PICTURES),
+    "floats": Case("224 px images, scaled by a `transform`", sets.PICTURES, options={"transform": to_floats}),
     "stored": Case("128 KiB rows, stored .npz", sets.STORED),
     "dict": Case("128 KiB rows, pickled dict", sets.DICT),
     "deflated": Case("128 KiB rows, deflated .npz", sets.DEFLATED),

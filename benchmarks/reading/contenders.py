@@ -21,12 +21,17 @@ def light(x, y):
     return x, y
 
 
-def ours(case, kind=None):
+def to_floats(x, y):
+    """The commonest transform. Its result is new memory, which numpy aligns for neither JAX nor TensorFlow."""
+    return np.multiply(x, 1 / 255, dtype="float32"), y
+
+
+def ours(case, kind=None, **options):
     data = case.data
     described = {"dtype": data.dtype, "shape": (-1, *data.shape)} if data.kind == "raw" else {}
     x = kbd.open_array(data.paths, **described)
     return (kind or kbd.Loader)(
-        x, data.labels, batch_size=data.batch_size, memory=case.memory, **case.options
+        x, data.labels, batch_size=data.batch_size, memory=case.memory, **case.options, **options
     )
 
 
@@ -131,7 +136,7 @@ def tf_dataset(case):
     rows, data = Rows(case).prepare(), case.data
 
     def read(batch):
-        x, y = tf.numpy_function(rows, [batch], [data.dtype, "int32"])
+        x, y = tf.numpy_function(rows, [batch], [case.dtype, "int32"])
         return tf.ensure_shape(x, (data.batch_size, *data.shape)), tf.ensure_shape(y, (data.batch_size,))
 
     batches = tf.data.Dataset.from_tensor_slices(shuffled_batches(data))

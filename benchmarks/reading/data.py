@@ -87,6 +87,7 @@ class Data:
 CLIP, SMALL, WIDE, IMAGE = (60, 224, 224, 3), (99, 2), (512, 64), (64, 64, 3)
 VIDEO = Data("video", "raw", 1, 448, CLIP, "uint8", 8)
 FEW = Data("small_200", "npy", 200, 6400, SMALL, "float32", 256)
+PICTURES = Data("pictures", "npy", 10, 1280, (224, 224, 3), "uint8", 64)
 MANY = Data("small_5000", "npy", 5000, 256, SMALL, "float32", 256)
 NPY, STORED, DICT = (Data(kind, kind, 10, 800, WIDE, "float32", 256) for kind in ("npy", "stored", "dict"))
 DEFLATED = Data("deflated", "deflated", 20, 400, WIDE, "float32", 256)

@@ -3,10 +3,16 @@
 import json
 from pathlib import Path
 
-import matplotlib.pyplot as plt
-
 from benchmarks.reading.cases import CASES, PEERS
 from benchmarks.reading.data import ROOT
+from benchmarks.reading.fitting import STEPS, share
+
+COLUMNS = {
+    "TensorFlow": "tensorflow-{}",
+    "JAX": "jax-{}",
+    "torch": "torch-{}",
+    "torch, 1 thread": "torch-{}-1",
+}
 
 
 def results(where):
@@ -22,9 +28,22 @@ def speed(run):
     return "" if run is None else f"{float(format(run['rate'], '.3g')):,.0f}"
 
 
-def waiting_share(backend, name):
-    runs = json.loads((ROOT / f"result.{backend}-waiting.{name}.json").read_text())["runs"]
-    return f"{runs['ours']['rate'] / runs['held in RAM']['rate']:.0%}"
+def inside_fit(step):
+    for name, case in CASES.items():
+        for label, where in COLUMNS.items():
+            if (path := ROOT / f"result.{where.format(step)}.{name}.json").exists():
+                runs = json.loads(path.read_text())["runs"]
+                peers = [peer for peer in (*PEERS, "fit(x, y)") if peer in runs]
+                best = max(peers, key=lambda peer: runs[peer]["rate"])
+                yield [
+                    case.title,
+                    label,
+                    *(speed(runs[run]) for run in ("ours", "loader alone", "step alone")),
+                    f"{share(runs):.0%}",
+                    f"{speed(runs[best])} {best}",
+                    f"**{runs['ours']['rate'] / runs[best]['rate']:.1f}x**",
+                    f"{runs['ours']['rss']:,.0f} / {runs[best]['rss']:,.0f}",
+                ]
 
 
 def print_table(headings, rows):
@@ -34,7 +53,13 @@ def print_table(headings, rows):
 
 
 def main():
-    alone = list(results("alone"))
+    headings = ["data", "backend", "in `fit`", "loader alone", "step alone", "share", "fastest peer", "ratio"]
+    for step in STEPS:
+        if rows := list(inside_fit(step)):
+            print(f"--step {step}")
+            print_table([*headings, "RSS, ours / peer (MB)"], rows)
+    if not (alone := list(results("alone"))):
+        return
     print_table(
         ["data", "ours", "fastest peer", "ratio", "limit", "RSS, ours / peer (MB)"],
         [
@@ -49,31 +74,8 @@ def main():
             for result, runs, best, ratio in alone
         ],
     )
-    print_table(
-        ["data", "backend", "ours", "held in RAM", "share", "fastest peer", "ratio", "RSS, ours / peer (MB)"],
-        [
-            [
-                result["title"],
-                backend,
-                speed(runs["ours"]),
-                speed(runs["held in RAM"]),
-                f"{runs['ours']['rate'] / runs['held in RAM']['rate']:.0%}",
-                f"{speed(runs[best])} {best}",
-                f"{ratio:.1f}x",
-                f"{runs['ours']['rss']:,.0f} / {runs[best]['rss']:,.0f}",
-            ]
-            for backend in ("jax", "torch")
-            for result, runs, best, ratio in results(backend)
-        ],
-    )
-    print_table(
-        ["data", "jax", "torch"],
-        [
-            [CASES[name].title, *(waiting_share(backend, name) for backend in ("jax", "torch"))]
-            for name in CASES
-            if (ROOT / f"result.jax-waiting.{name}.json").exists()
-        ],
-    )
+    import matplotlib.pyplot as plt
+
     figure, axis = plt.subplots(figsize=(8, 5.5), layout="constrained")
     ratios = [ratio for *_, ratio in alone]
     titles = [result["title"].replace("`", "") for result, *_ in alone]
