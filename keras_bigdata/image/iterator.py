@@ -82,8 +82,8 @@ class Iterator(FitLink, keras.utils.Sequence):
         self._position.hidden_seed = None
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {k: v for k, v in vars(self).items() if k not in ("lock", "_feeder", "index_generator")}
-        return state | {"_local": getattr(self._local, "dice", None)}
+        state = {k: v for k, v in vars(self).items() if k not in ("lock", "_prefetcher", "index_generator")}
+        return state | {"_local": getattr(self._local, "rng", None)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -144,7 +144,7 @@ class Iterator(FitLink, keras.utils.Sequence):
         local = self._local
         if getattr(local, "lent", False) or (self.seed is None and not self._parallel):
             return np.random
-        if not hasattr(local, "dice"):
+        if not hasattr(local, "rng"):
             local.rng = np.random.RandomState(self._first_seed() + self.total_batches_seen)
         return local.rng
 

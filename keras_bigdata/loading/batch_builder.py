@@ -21,6 +21,7 @@ from keras_bigdata.loading.options import Options
 from keras_bigdata.loading.row_cache import RowBuffers, RowCache
 from keras_bigdata.order.permutation import derive
 from keras_bigdata.order.plans import BatchPlan
+from keras_bigdata.storage.buffers import split_rows
 from keras_bigdata.storage.retries import without_pauses
 from keras_bigdata.storage.stats import InputStats, counting_reads
 from keras_bigdata.workers.pool import WorkerPool, again_if_killed
@@ -101,7 +102,7 @@ class BatchBuilder:
             for name, out in outs.items():
                 if self._labels is not None and name in self.columns.y_names:
                     out = self._labels.encode(out)
-                values[name] = [out[start : start + size] for start in range(0, len(rows), size)]
+                values[name] = split_rows(out, size)
                 if out.dtype == object and isinstance(out.flat[0] if out.size else None, np.ndarray):
                     values[name] = [
                         self._pad(arrays[name].layout, part, rows[i * size :])

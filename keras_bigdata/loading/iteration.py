@@ -39,6 +39,11 @@ class Batches:
         self._source, self.cursor = source, cursor
         self._subclassed = any(overridden(source, name) for name in cursor.pipeline.overridable)
 
+    @property
+    def may_fetch_early(self) -> bool:
+        """Whether nobody could tell that a batch was taken a step early, since workers run ahead in any case."""
+        return not self._subclassed and self._source.workers != 0
+
     def __len__(self) -> int:
         if not self._subclassed:
             return len(self.cursor)
@@ -58,6 +63,7 @@ class EpochIterator:
     def __init__(self, source: Any, cursor: Cursor) -> None:
         self._cursor, self._batches = cursor, Batches(source, cursor)
         self._index = self._count = 0
+        self._peeked: list[Any] = []
         cursor.begin()
         self._moves = cursor.moves
         self._index, self._count = cursor.epoch.first, len(self._batches)
@@ -70,6 +76,15 @@ class EpochIterator:
     def __length_hint__(self) -> int:
         return self._count - self._index
 
+    def peek(self) -> Any:
+        """What `next` will return, or None if it will raise. The position stays."""
+        if not self._peeked and self._index < self._count and self._cursor.moves == self._moves:
+            try:
+                self._peeked.append(self._batches[self._index])
+            except Exception as error:
+                self._peeked.append(error)
+        return self._peeked[0] if self._peeked and not isinstance(self._peeked[0], Exception) else None
+
     def __next__(self) -> Any:
         index, cursor = self._index, self._cursor
         if index >= self._count:
@@ -79,7 +94,9 @@ class EpochIterator:
                 "The loader has moved to another epoch or state since this loop began. Start a new loop."
             )
         try:
-            batch = self._batches[index]
+            batch = self._peeked.pop() if self._peeked else self._batches[index]
+            if isinstance(batch, Exception):
+                raise batch
         except DataError:
             if cursor.moves == self._moves:
                 cursor.retry_from(index)
@@ -108,6 +125,7 @@ class OnePass:
         self._cursor.begin()
         self._batches = Batches(source, self._cursor)
         self.rows = self._cursor.pipeline.num_samples
+        self.may_fetch_early = self._batches.may_fetch_early
 
     def __len__(self) -> int:
         return len(self._cursor)

@@ -100,6 +100,10 @@ class Prefetcher:
             self._top_up(stop - 1, limit)
             batch = self._transforming.get(range(offset, stop, self._step), self._start_transform)
             self.builder.transformed_bytes = sum(map(leaf_bytes, leaves(batch)))
+            # A batch that something else still refers to is copied for torch.
+            group = self._groups[0]
+            if group.batches.exception() is None:
+                group.batches.result()[(offset - group.start) // self._step] = ()
             self._size_queues()
         if remaining == 1 and self._windows is not None:
             self._windows.between_epochs = True

@@ -27,6 +27,7 @@ class Call:
         self._batches = Batches(source, self.cursor)
         self.first = self.step = self.length = 0
         self.model: Any = None
+        self.thread = threading.get_ident()
         self.last_logs: dict[str, Any] = {}
         # On TensorFlow: the distinct shapes of the batches so far, in the order in which they came.
         self.shapes: list[list[list[int]]] = []
@@ -44,6 +45,10 @@ class Call:
     @property
     def training(self) -> bool:
         return self.kind == "fit"
+
+    @property
+    def may_fetch_early(self) -> bool:
+        return self._batches.may_fetch_early
 
     def start_at(self, epoch: int) -> None:
         """Get ready for a loop, in the given epoch if the source has not been used."""
@@ -94,8 +99,9 @@ class Call:
             with self._reading:
                 if turn != self._turn:
                     return
-                batch = self._batches[index]
-            yield batch
+                fetched = [self._batches[index]]
+            # With no reference left here, the backend can be given the batch's own memory.
+            yield fetched.pop()
 
     def trained(self, step: int) -> None:
         self.step = step

@@ -21,6 +21,7 @@ import keras
 import numpy as np
 
 from keras_bigdata.base.arguments import overridden
+from keras_bigdata.bridges.handover import hand_over
 from keras_bigdata.training import tf_feed
 from keras_bigdata.training.call import Call
 from keras_bigdata.training.distribution import finish_evaluation
@@ -28,6 +29,8 @@ from keras_bigdata.training.distribution import finish_evaluation
 ADAPTER_NAMES = ("py_dataset", "_get_iterator", "_standardize_batch", "_output_signature")
 ITERATOR_NAMES = ("_get_iterator", "catch_stop_iteration", "steps_per_epoch", "steps_per_execution")
 FIT_LOCALS = ("self", "epoch_iterator", "callbacks", "epoch", "epochs", "initial_epoch")
+# By the id of its data, which a call keeps alive.
+_latest_fits: weakref.WeakValueDictionary[int, Call] = weakref.WeakValueDictionary()
 
 
 class FitLink:
@@ -115,21 +118,27 @@ def _take_over(source: Any, adapter: Any, iterator: Any, kind: str, names: dict[
     call = Call(source, kind, iterator.steps_per_epoch, *span)
     call.model = names["self"]
     if call.training:
+        _latest_fits[id(source)] = call
         weakref.finalize(iterator, call.exit)
         for callback in _flatten(names["callbacks"]):
             if hasattr(callback, "_before_fit"):
                 callback._before_fit(call)
     standardize = functools.partial(type(adapter)._standardize_batch, weakref.proxy(adapter))
     adapter.py_dataset = _StandIn(call)
-    adapter._get_iterator = lambda: (standardize(batch) for batch in call.batches())
+    over_tf_data = keras.backend.backend() == "tensorflow" and not tf_feed.takes_plain_batches(call)
+
+    def batches() -> Iterator[Any]:
+        backend = hand_over(early=call.may_fetch_early, on_host=over_tf_data)
+        return backend.batches(map(standardize, call.batches()))
+
+    adapter._get_iterator = batches
     # Sharding is the cursor's job: Keras would stride the batches without evening the counts.
     adapter._num_data_shards, adapter._data_shard_id = 1, 0
     iterator.__class__ = _linked(iterator.__class__)
     iterator.call = call
-    iterator.over_tf_data = False
+    iterator.over_tf_data = over_tf_data
     if keras.backend.backend() == "tensorflow":
-        iterator.over_tf_data = not tf_feed.takes_plain_batches(call)
-        if iterator.over_tf_data:
+        if over_tf_data:
             adapter._output_signature = tf_feed.signature(adapter._get_iterator(), source)
             adapter._get_iterator = iterator.relay = tf_feed.ErrorRelay(adapter._get_iterator)
         else:
@@ -295,14 +304,16 @@ def running_call() -> Call | None:
     return getattr(next(_fits(sys._getframe()), {}).get("epoch_iterator"), "call", None)
 
 
-def running_calls() -> list[Call]:
-    """Our fits that are under way on any thread. Only the stack tells: an exception ends one with no hook."""
-    fits = chain.from_iterable(map(_fits, sys._current_frames().values()))
-    return [call for names in fits if (call := getattr(names.get("epoch_iterator"), "call", None))]
-
-
 def is_running(call: Call) -> bool:
-    return call in running_calls()
+    """Whether the fit is still under way. Only its thread's stack tells: an exception ends one with no hook."""
+    fits = _fits(sys._current_frames().get(call.thread))
+    return any(getattr(names.get("epoch_iterator"), "call", None) is call for names in fits)
+
+
+def fit_on(source: Any) -> Call | None:
+    """The fit that is training on `source`, on any thread."""
+    call = _latest_fits.get(id(source))
+    return call if call is not None and is_running(call) else None
 
 
 def siblings() -> list[Any]:

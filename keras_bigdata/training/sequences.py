@@ -13,8 +13,7 @@ from keras_bigdata.base.nests import map_nest
 from keras_bigdata.loading.iteration import followed, following
 from keras_bigdata.loading.loader import Loader
 from keras_bigdata.loading.pipeline import pipeline_of
-from keras_bigdata.training.call import Call
-from keras_bigdata.training.keras_link import FitLink, running_calls
+from keras_bigdata.training.keras_link import FitLink, fit_on
 
 
 class ArraySequence(FitLink, Loader, keras.utils.Sequence):
@@ -43,12 +42,9 @@ class ArraySequence(FitLink, Loader, keras.utils.Sequence):
         pipeline = pipeline_of(self)
         return pipeline.columns.ragged and pipeline.options.pad_to in (None, "longest")
 
-    def _fit(self) -> Call | None:
-        """The fit that is training on this sequence. While it runs, the position is its own."""
-        return next((call for call in running_calls() if call.source is self), None)
-
     def __iter__(self) -> Iterator[Any]:
-        return super().__iter__() if self._fit() is None else self._beside_fit()
+        # While a fit is training on this sequence, the position is that fit's.
+        return super().__iter__() if fit_on(self) is None else self._beside_fit()
 
     def _beside_fit(self) -> Iterator[Any]:
         """`self[0]`, `self[1]` and so on, which leave the position alone."""
@@ -61,7 +57,7 @@ class ArraySequence(FitLink, Loader, keras.utils.Sequence):
 
     def on_epoch_end(self) -> None:
         """Move to the next epoch. From a callback this does nothing, as `fit` moves on by itself."""
-        if followed(self) is not None or self._fit() is None:
+        if followed(self) is not None or fit_on(self) is None:
             super().on_epoch_end()
 
     def set_epoch(self, epoch: int) -> None:
@@ -69,7 +65,7 @@ class ArraySequence(FitLink, Loader, keras.utils.Sequence):
 
         >>> train.set_epoch(7)
         """
-        if (call := self._fit()) is None:
+        if (call := fit_on(self)) is None:
             super().set_epoch(epoch)
         # A resumed epoch must not go back to its start.
         elif whole("epoch", epoch, 0) != call.cursor.epoch.number:

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 import threading
 import time
 import weakref
@@ -68,7 +69,8 @@ class Threads:
             self._closing = False
             self._tasks.append((future, function, args))
             if len(self._tasks) > self._idle and len(self._threads) < self.count:
-                thread = threading.Thread(target=self._work, name="keras_bigdata", daemon=True)
+                work = _on_current_device(self._work)
+                thread = threading.Thread(target=work, name="keras_bigdata", daemon=True)
                 # In this order, a thread that could not start is not counted on.
                 thread.start()
                 self._threads.add(thread)
@@ -121,3 +123,18 @@ def _close_all() -> None:
     # A thread that is frozen at shutdown while it holds h5py's lock would hang the exit.
     for pool in list(_pools):
         pool.close()
+
+
+def _on_current_device(function: Callable[[], None]) -> Callable[[], None]:
+    """`function`, for a new thread. There torch would be on GPU 0, whichever one this rank has chosen."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    # Asking for the device would start CUDA in a program that has no use for it.
+    if cuda is None or not cuda.is_initialized():
+        return function
+    device = cuda.current_device()
+
+    def run() -> None:
+        cuda.set_device(device)
+        function()
+
+    return run
