@@ -5,12 +5,17 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
+from keras_bigdata.base.errors import require
 from keras_bigdata.base.nests import map_nest
 from keras_bigdata.bridges import torch_tensors
 from keras_bigdata.workers.threads import Threads
 
 if TYPE_CHECKING:
+    import torch
+
     from keras_bigdata.loading.loader import Loader
+else:
+    torch = require("torch", extra="torch", purpose="to_torch()")
 
 __all__ = ["TorchLoader"]
 

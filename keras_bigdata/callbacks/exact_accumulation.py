@@ -49,7 +49,8 @@ class ExactAccumulation(keras.callbacks.Callback):
                 warnings.warn(message, stacklevel=2)
         for optimizer in self._optimizers:
             if optimizer.loss_scale:
-                optimizer._window.float16_ids = frozenset(map(id, keras_private.float16_variables(model)))
+                float16 = frozenset(map(id, keras_private.float16_variables(model)))
+                optimizer._window.float16_ids = float16  # noqa: SLF001 - not worth a public name
         count_samples(model)
         keras_link.move_callback(self, "first")
 

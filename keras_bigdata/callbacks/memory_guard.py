@@ -85,4 +85,4 @@ class MemoryGuard(keras.callbacks.Callback):
             # On JAX, asking for the model puts its weights back into it, for whoever catches the error.
             _ = self.model
             raise error
-        checkpoints[0]._stop_with(error)
+        checkpoints[0]._stop_with(error)  # noqa: SLF001 - not worth a public name

@@ -69,6 +69,16 @@ class Pipeline(ABC):
     overridable: tuple[str, ...] = ("__getitem__", "__len__")
 
     @property
+    def lengths_vary(self) -> bool:
+        """Whether each batch is as long, on its second axis, as its own longest sample."""
+        return False
+
+    @property
+    def shapes_may_vary(self) -> bool:
+        """Whether a later batch may differ from the first in more than its number of samples."""
+        return False
+
+    @property
     @abstractmethod
     def num_samples(self) -> int: ...
 

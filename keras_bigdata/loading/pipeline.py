@@ -61,6 +61,14 @@ class ArrayPipeline(Pipeline):
     def num_samples(self) -> int:
         return len(self.rows)
 
+    @property
+    def lengths_vary(self) -> bool:
+        return self.columns.ragged and self.options.pad_to in (None, "longest")
+
+    @property
+    def shapes_may_vary(self) -> bool:
+        return self.lengths_vary or self.options.transform is not None or self.options.augment is not None
+
     # Other views
 
     def view(

@@ -20,7 +20,6 @@ from typing import Any, Literal
 import keras
 import numpy as np
 
-from keras_bigdata.base.arguments import overridden
 from keras_bigdata.bridges.handover import hand_over
 from keras_bigdata.training import tf_feed
 from keras_bigdata.training.call import Call
@@ -60,11 +59,6 @@ class FitLink:
     @workers.setter
     def workers(self, value: Any) -> None:
         super(FitLink, type(self)).workers.fset(self, value)  # type: ignore[misc]
-
-    @property
-    def _shapes_may_vary(self) -> bool:
-        """Whether a later batch may differ from the first in more than its number of samples."""
-        return overridden(self, "__getitem__")
 
 
 def _is_keras(frame: FrameType) -> bool:

@@ -12,7 +12,6 @@ from keras_bigdata.base.arguments import whole
 from keras_bigdata.base.nests import map_nest
 from keras_bigdata.loading.iteration import followed, following
 from keras_bigdata.loading.loader import Loader
-from keras_bigdata.loading.pipeline import pipeline_of
 from keras_bigdata.training.keras_link import FitLink, fit_on
 
 
@@ -25,22 +24,6 @@ class ArraySequence(FitLink, Loader, keras.utils.Sequence):
     >>> train = kbd.ArraySequence({"audio": audio, "video": frames}, labels, batch_size=16)
     >>> model.fit(train, epochs=10)
     """
-
-    @property
-    def _shapes_may_vary(self) -> bool:
-        pipeline = pipeline_of(self)
-        options = pipeline.options
-        return (
-            super()._shapes_may_vary
-            or self._varying_lengths
-            or options.transform is not None
-            or options.augment is not None
-        )
-
-    @property
-    def _varying_lengths(self) -> bool:
-        pipeline = pipeline_of(self)
-        return pipeline.columns.ragged and pipeline.options.pad_to in (None, "longest")
 
     def __iter__(self) -> Iterator[Any]:
         # While a fit is training on this sequence, the position is that fit's.

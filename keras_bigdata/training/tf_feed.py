@@ -6,8 +6,10 @@ from typing import Any
 
 import keras
 
+from keras_bigdata.base.arguments import overridden
 from keras_bigdata.bridges.handover import tensorflow_copy
 from keras_bigdata.bridges.tf_spec import leaf_spec
+from keras_bigdata.loading.cursor import cursor_of
 from keras_bigdata.training.call import Call
 
 # By then every axis that varies has long been seen to.
@@ -25,7 +27,11 @@ def takes_plain_batches(call: Call) -> bool:
     if any(getattr(type(model), name) is not getattr(keras.Model, name) for name in makers):
         return False
     # Several steps run in one graph only over tf.data.
-    return model.steps_per_execution == 1 or call.source._shapes_may_vary
+    return model.steps_per_execution == 1 or _shapes_may_vary(call.source)
+
+
+def _shapes_may_vary(source: Any) -> bool:
+    return cursor_of(source).pipeline.shapes_may_vary or overridden(source, "__getitem__")
 
 
 class ErrorRelay:
@@ -99,8 +105,8 @@ def signature(batches: Iterator[Any], source: Any) -> Any:
             return tf.OptionalSpec(None)
         rank = len(leaves[0].shape)
         # Layers need the last axis to build their weights.
-        open_axes = [0, *range(1, rank - 1)] if source._shapes_may_vary else [0]
-        if getattr(source, "_varying_lengths", False) and rank == 2:
+        open_axes = [0, *range(1, rank - 1)] if _shapes_may_vary(source) else [0]
+        if cursor_of(source).pipeline.lengths_vary and rank == 2:
             open_axes.append(1)
         return leaf_spec(leaves, leaves[0].dtype, open_axes)
 

@@ -23,7 +23,7 @@ class BackendWindow(Window):
         # tf.train.Checkpoint follows attributes, and would not find a loss scaler behind this plain object.
         link = tf.Module()
         link.updater = self.updater
-        owner._checkpoint_link = link
+        owner._checkpoint_link = link  # noqa: SLF001 - saved TensorFlow checkpoints hold this name
 
     @staticmethod
     def sample_counter() -> Callable[[Any], tuple[Any, Any]]:
