@@ -209,3 +209,38 @@ def test_deflated_data_far_too_large_for_its_checkpoints_is_a_warning_whose_advi
     with pytest.warns(UserWarning, match=r"a\.npz is too large.*4 times its size") as caught:
         kbd.Loader(tmp_path / "a.npz", memory="8MB")
     kbd.Loader(tmp_path / "a.npz", memory=str(caught[0].message).split('"')[1])
+
+
+def retained_bytes(action):
+    """What is still allocated after `action`, while its result lives."""
+    gc.collect()
+    tracemalloc.start()
+    try:
+        result = action()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0], result
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_view_that_pads_shares_the_rows_in_ram(tmp_path):
+    loader = kbd.Loader(*write_shards(tmp_path, [500, 500], 64))
+    padded = loader.with_options(pad_to="longest")
+    assert flat(loader) == flat(padded)
+    assert bytes_read(loader) > 256_000 and bytes_read(padded) == 0
+
+
+def test_a_loader_leaves_no_block_in_its_arrays_own_cache(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        one_hot = np.eye(100, dtype="float32")[np.arange(20_000) % 100]
+        file.create_dataset("y", data=one_hot, chunks=(1500, 100), compression="gzip")
+    y = kbd.open_array(tmp_path / "a.h5")
+
+    def read_labels():
+        loader = kbd.Loader(np.zeros(20_000), y, shuffle=False, class_names="infer", memory=1000)
+        parts = loader.split([0.5, 0.5], stratify=True)
+        return parts, parts[0].class_weights(), kbd.statistics(y, verbose=False)
+
+    read_labels()
+    y.close()
+    assert retained_bytes(read_labels)[0] < 1500 * 400
