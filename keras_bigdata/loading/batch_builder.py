@@ -19,6 +19,7 @@ from keras_bigdata.data.padding import pad
 from keras_bigdata.loading.functions import Batch, Functions
 from keras_bigdata.loading.options import Options
 from keras_bigdata.loading.row_cache import RowBuffers, RowCache
+from keras_bigdata.loading.warm_up import WarmUp
 from keras_bigdata.order.permutation import derive
 from keras_bigdata.order.plans import BatchPlan
 from keras_bigdata.storage.buffers import split_rows
@@ -69,14 +70,24 @@ class BatchBuilder:
         self.readers = WorkerPool(0 if count == 0 else readers)
         remote = self.functions if options.use_multiprocessing else None
         self.workers = WorkerPool(1 if count is None else count, remote)
+        self._warm_up: WarmUp | None = None
         self._lock = Lock()
         self._one_at_a_time = Lock() if self.workers.count <= 1 else nullcontext()
 
     def close(self, *, wait: bool = True) -> None:
         """End all threads and processes. They start again if more batches are asked for."""
         self.workers.close(wait=False)
+        if self._warm_up is not None:
+            self._warm_up.close(wait=wait)
         self.readers.close(wait=wait)
         self.workers.close(wait=wait)
+
+    def warm_up(self) -> None:
+        """Before the first loop that takes rows from all over the files, start to fill the page cache."""
+        if self._warm_up is None and self.readers.count and self.plan.scatters_reads:
+            streamed = (layout for layout in self.columns.layouts if layout not in self.cache.plan.resident)
+            self._warm_up = WarmUp(streamed, self.plan.schedule.rows // self.plan.schedule.world_size)
+            self._warm_up.start()
 
     def counting_reads(self) -> AbstractContextManager[None]:
         return counting_reads(self._stats, self._lock)

@@ -49,6 +49,7 @@ class Prefetcher:
         )
         if self._windows is None:
             builder.cache.reserve_blocks()
+        builder.warm_up()
         self._next_group = 1
         self._started = offset
         self._size_queues()

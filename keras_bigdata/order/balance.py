@@ -77,6 +77,7 @@ class BalancedShuffle(BatchPlan):
 
     shuffle = Shuffle("balanced")
     serves_each_row_once = False
+    scatters_reads = True
 
     def __init__(self, balance: Balance, schedule: Schedule, seed: int) -> None:
         super().__init__(schedule)

@@ -89,6 +89,8 @@ class BatchPlan(ABC):
     shuffle: Shuffle
     #: Whether a pass serves each of the view's rows once. Only then can the view be split or subset.
     serves_each_row_once = True
+    #: Whether each batch takes rows from all over the data.
+    scatters_reads = False
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
@@ -138,6 +140,7 @@ class FullShuffle(InOrder):
     """A new permutation of all rows in each pass."""
 
     shuffle = Shuffle("global")
+    scatters_reads = True
 
     def __init__(self, rows: Rows, schedule: Schedule, seed: int) -> None:
         super().__init__(rows, schedule)

@@ -7,6 +7,7 @@ import stat
 import sys
 import time
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -176,6 +177,18 @@ class LocalFile(ByteSource):
                 self._compare(os.fstat(descriptor.number))
                 raise OSError(errno.EIO, f"the read at byte {offset:,} came back empty")
             offset, view = offset + count, view[count:]
+
+    def warm(self, offset: int, size: int) -> None:
+        # sendfile has the kernel read as for any sequential reader, and copies nothing into this process.
+        if sys.platform != "linux":
+            return
+        with (
+            suppress(OSError),
+            open(self.location, "rb", buffering=0) as file,
+            open(os.devnull, "wb") as nowhere,
+        ):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
+            os.sendfile(nowhere.fileno(), file.fileno(), offset, size)
 
     def read_into(self, offset: int, out: Any) -> None:
         view = bytes_of(out)

@@ -51,6 +51,9 @@ class ByteSource(ABC):
         """A file object with a position of its own, for parsers."""
         return io.BufferedReader(_Stream(self))
 
+    def warm(self, offset: int, size: int) -> None:  # noqa: B027
+        """Bring a range nearer, if there is a cache for it outside this process. It may wait, but never raises."""
+
     def check(self) -> None:  # noqa: B027
         """Raise DataError if the bytes have changed since this was made."""
 

@@ -23,6 +23,7 @@ def flip(path, at):
 
 def test_class_counts_for_every_kind_of_label(command):
     labels = {"plain": Y, "column": Y[:, None].astype("f4"), "hot": np.eye(8)[Y], "names": Y.astype("S1")}
+    labels["smoothed"] = 0.9 * np.eye(8)[Y] + 0.1 / 8
     np.savez("a.npz", x=X, score=X[:, 0], ids=np.arange(100), **labels)
     code, arrays = checked(command, "a.npz")
     assert code == 0
