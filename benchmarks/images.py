@@ -2,8 +2,8 @@
 
     python benchmarks/images.py [words of a row's name] [--seconds 0.05] [--rounds 9]
 
-Every contender turns uint8 images or JPEG files into shuffled float32 batches in 0..1. The rounds are
-interleaved, and each figure is the best of them.
+Every contender turns arrays or JPEG files into shuffled float32 batches in 0..1. The rounds are interleaved,
+and each figure is their median, in CPU time.
 """
 
 import argparse
@@ -49,7 +49,9 @@ BORDERS = {
     "wrap": cv2.BORDER_WRAP,
 }
 COLUMNS = ("ours", "original", "albumentations", "tf.data")
-clock = time.perf_counter
+clock = time.process_time
+# A worker would make our next batches during another contender's turn, at that one's expense.
+OURS = {"seed": 1, "workers": 0}
 
 
 def write_jpegs(folder):
@@ -121,12 +123,11 @@ def without_opencv(flow):
         yield batch
 
 
-def array_row(side, fill_mode, opencv=True):
+def array_row(side, fill_mode, opencv=True, dtype="uint8"):
     x = np.random.default_rng(0).integers(0, 256, (2048 if side == 32 else 128, side, side, 3), "uint8")
-    ours, original = (
-        kind(**AUGMENTED, fill_mode=fill_mode, rescale=1 / 255).flow(x, np.arange(len(x)), BATCH, seed=1)
-        for kind in (ImageDataGenerator, Original)
-    )
+    x, options = x.astype(dtype), AUGMENTED | {"fill_mode": fill_mode, "rescale": 1 / 255}
+    ours = ImageDataGenerator(**options).flow(x, np.arange(len(x)), BATCH, **OURS)
+    original = Original(**options).flow(x, np.arange(len(x)), BATCH, seed=1)
     if not opencv:
         return without_opencv(ours), original, None, with_tf_data(x, fill_mode)
     return ours, original, with_albumentations(x, np.asarray, fill_mode), with_tf_data(x, fill_mode)
@@ -136,7 +137,7 @@ def jpeg_row(folder, augmented, cached=False):
     options, paths = (AUGMENTED if augmented else {}) | {"rescale": 1 / 255}, list_pictures(folder)
     fill_mode = "nearest" if augmented else None
     with contextlib.redirect_stdout(io.StringIO()):
-        ours = ImageDataGenerator(**options).flow_from_directory(folder, (SIDE, SIDE), seed=1)
+        ours = ImageDataGenerator(**options).flow_from_directory(folder, (SIDE, SIDE), **OURS)
         original = Original(**options).flow_from_directory(folder, (SIDE, SIDE), seed=1)
     if cached:
         peer = with_albumentations([read_with_opencv(path) for path in paths], np.asarray, fill_mode)
@@ -160,6 +161,7 @@ def rows(folder):
     for side in (32, 224):
         for fill_mode, target in (("nearest", 15), ("reflect", 15), ("constant", 6), ("wrap", 6)):
             yield f"flow, {side} px, {fill_mode}", target, (array_row, side, fill_mode)
+        yield f"flow, {side} px, from float32", 15, (array_row, side, "nearest", True, "float32")
         yield f"flow, {side} px, no OpenCV", 4, (array_row, side, "nearest", False)
     yield "JPEG, augmented", 5, (jpeg_row, folder, True)
     yield "JPEG, augmented, cached", 5, (jpeg_row, folder, True, True)
@@ -194,14 +196,15 @@ def main():
                 continue
             flows = dict(zip(COLUMNS, build(*options), strict=True))
             flows = {who: flow for who, flow in flows.items() if flow is not None}
-            best = dict.fromkeys(flows, 0.0)
+            rounds = {who: [] for who in flows}
             for flow in flows.values():
                 next(flow)
             for _, who in itertools.product(range(arguments.rounds), flows):
-                best[who] = max(best[who], rate(flows[who], arguments.seconds))
-            cells = " | ".join(f"{best[who]:,.0f}" if who in best else "" for who in COLUMNS)
-            ours = best.pop("ours")
-            ratios = f"{ours / best['original']:.1f}x | {target}x | {ours / max(best.values()):.2f}x"
+                rounds[who].append(rate(flows[who], arguments.seconds))
+            rates = {who: np.median(each) for who, each in rounds.items()}
+            cells = " | ".join(f"{rates[who]:,.0f}" if who in rates else "" for who in COLUMNS)
+            ours = rates.pop("ours")
+            ratios = f"{ours / rates['original']:.1f}x | {target}x | {ours / max(rates.values()):.2f}x"
             print(f"| {name} | {cells} | {ratios} |", flush=True)
 
 

@@ -61,15 +61,13 @@ def transform_many(generator: Any, images: Any, out: np.ndarray, parameters: Col
 
 
 def _as_floats(generator: Any, images: Any, spare: np.ndarray) -> np.ndarray:
-    """The images as one C-ordered float32 array, channels last."""
+    """`spare`, filled with the images as float32, channels last."""
     if len(images) == 1:
         images = images[0][None]
     if not isinstance(images, np.ndarray):
         images = np.array(images)
-    images = _last(generator, images)
-    if images.dtype == np.float32 and images.flags.c_contiguous:
-        return images
-    warp.copy(images, spare)
+    # Even float32 is copied. A warp reads across rows, which is twice as slow from outside the CPU's cache.
+    warp.copy(_last(generator, images), spare)
     return spare
 
 
