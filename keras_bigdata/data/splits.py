@@ -14,7 +14,7 @@ from keras_bigdata.arrays.series import overlap
 from keras_bigdata.base.rows import Rows, ascending, at, select, slices, smallest_type
 from keras_bigdata.data.labels import LabelReader, classes_of, ids_of, read_codes
 from keras_bigdata.order import splits
-from keras_bigdata.order.groups import groups_at_random, groups_in_order
+from keras_bigdata.order.splits import groups_at_random, groups_in_order
 from keras_bigdata.storage.locations import is_file
 
 _KEEP_WINDOWS_APART = 'Pass groups="file" to keep each series whole, or use split(..., shuffle=False).'

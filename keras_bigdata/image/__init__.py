@@ -19,12 +19,18 @@ from keras_bigdata.image.functions import (
     random_shear,
     random_shift,
     random_zoom,
+    smart_resize,
 )
 from keras_bigdata.image.generator import ImageDataGenerator
 from keras_bigdata.image.geometry import transform_matrix_offset_center
-from keras_bigdata.image.listing import list_pictures, validate_filename
-from keras_bigdata.image.pictures import array_to_img, img_to_array, load_img, save_img
-from keras_bigdata.image.resizing import smart_resize
+from keras_bigdata.image.pictures import (
+    array_to_img,
+    img_to_array,
+    list_pictures,
+    load_img,
+    save_img,
+    validate_filename,
+)
 
 if TYPE_CHECKING:
     from keras_bigdata.image.array_flow import NumpyArrayIterator

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from keras_bigdata.image.file_flow import FileFlow, announce
-from keras_bigdata.image.listing import validate_filename
+from keras_bigdata.image.pictures import validate_filename
 from keras_bigdata.image.stored import subset_rows
 
 # What a label may be, in each class_mode that has classes.

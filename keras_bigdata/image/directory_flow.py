@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_bigdata.image import defaults
 from keras_bigdata.image.file_flow import FileFlow, announce
-from keras_bigdata.image.listing import class_files
+from keras_bigdata.image.pictures import class_files
 from keras_bigdata.image.stored import subset_rows
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import keras_bigdata as kbd
-from keras_bigdata.arrays import indexing
+from keras_bigdata.arrays import disk_array
 from keras_bigdata.formats import shard, strided
 from keras_bigdata.storage.stats import io_stats
 
@@ -131,8 +131,8 @@ def test_any_index_gives_what_numpy_gives(tmp_path, layout):
         with pytest.MonkeyPatch.context() as patch:
             # Rows this small would be read whole.
             for name in ("_SMALL_ROW_BYTES", "PAGE"):
-                patch.setattr(indexing, name, 0)
-            for module in (indexing, shard, strided):
+                patch.setattr(disk_array, name, 0)
+            for module in (disk_array, shard, strided):
                 patch.setattr(module, "SLAB_BYTES", slab)
             np.testing.assert_array_equal(array[index], SMALL[index], strict=True)
         np.testing.assert_array_equal(array[index], SMALL[index], strict=True)

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from keras_bigdata.base.rows import SLAB, select
 from keras_bigdata.order import splits
-from keras_bigdata.order.groups import groups_at_random, groups_in_order
-from keras_bigdata.order.splits import apportion, exact_shares
+from keras_bigdata.order.splits import apportion, exact_shares, groups_at_random, groups_in_order
 
 shares = st.lists(st.integers(1, 9), min_size=2, max_size=5).map(exact_shares)
 seeds = st.integers(0, 1000)

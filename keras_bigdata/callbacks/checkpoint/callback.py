@@ -13,8 +13,8 @@ from typing import Any
 import keras
 
 from keras_bigdata.base.arguments import is_whole
-from keras_bigdata.callbacks.checkpoint import lock, randomness, settings, snapshot
-from keras_bigdata.callbacks.checkpoint.folder import Folder
+from keras_bigdata.callbacks.checkpoint import randomness, settings, snapshot
+from keras_bigdata.callbacks.checkpoint.folder import Folder, hold_directory
 from keras_bigdata.callbacks.checkpoint.ranks import Ranks
 from keras_bigdata.callbacks.checkpoint.sigterm import Sigterm
 from keras_bigdata.training import keras_link
@@ -102,7 +102,7 @@ class Checkpoint(keras.callbacks.Callback):
             self._ranks = Ranks(call.model, self.sequence)
             self._scripted = settings.training_settings(call.model)
             if self._ranks.writes:
-                lock.hold(self.directory, call)
+                hold_directory(self.directory, call)
                 self._folder.drop_drafts()
             self._found = self._folder.newest()
             self._total = self._found[1]["progress"]["total"] if self._found else 0

@@ -1,6 +1,9 @@
-"""The directory of a run: finding the newest whole checkpoint, adding one, and dropping old ones."""
+"""The directory of a run: keeping other runs out, finding the newest whole checkpoint, and adding one."""
 
+import errno
+import os
 import re
+import sys
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +11,8 @@ from typing import Any
 
 from keras_bigdata.base.errors import DataError
 from keras_bigdata.callbacks.checkpoint import archive
+from keras_bigdata.training.call import Call
+from keras_bigdata.training.keras_link import is_running
 
 _NAME = re.compile(r"checkpoint-(\d{6,})\.kbd")
 _DRAFT = re.compile(r"\.checkpoint-\d{6,}\.kbd\.[0-9a-f]{8}\.partial")
@@ -73,3 +78,50 @@ class Folder:
             with suppress(OSError):
                 if archive.is_sealed(self.path / old):
                     (self.path / old).unlink()
+
+
+# Record locks keep out other processes only. Unlike flock, they do not live on in forked workers.
+_holders: dict[tuple[int, Path], Call] = {}
+
+
+def hold_directory(directory: Path, call: Call) -> None:
+    """Keep other runs out of `directory` until the call ends. The system drops a killed process's lock."""
+    directory.mkdir(parents=True, exist_ok=True)
+    key = (os.getpid(), directory.resolve())
+    refusal = RuntimeError(
+        f"Another run is using the checkpoint directory {directory}. "
+        "Wait for it to end, or give this run a directory of its own."
+    )
+    if (holder := _holders.get(key)) is not None:
+        if holder is call or is_running(holder):
+            raise refusal
+        holder.exit()
+    descriptor = os.open(directory / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        _lock(descriptor)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            os.close(descriptor)
+            raise refusal from None
+        warnings.warn(
+            f"{directory} cannot be locked ({error.strerror}), so a second run there would go unnoticed.",
+            stacklevel=2,
+        )
+
+    def release() -> None:
+        del _holders[key]
+        os.close(descriptor)
+
+    _holders[key] = call
+    call.at_exit.append(release)
+
+
+def _lock(descriptor: int) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

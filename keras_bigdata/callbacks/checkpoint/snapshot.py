@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_bigdata.callbacks.checkpoint import changes, randomness, settings
+from keras_bigdata.callbacks.checkpoint import randomness, settings
 from keras_bigdata.callbacks.checkpoint.ranks import Ranks
 from keras_bigdata.training import keras_link
 from keras_bigdata.training.call import Call
@@ -74,15 +74,15 @@ class Restorer:
 
     def __init__(self, path: Path, saved: dict[str, Any], model: Any, scripted: dict[str, Any]) -> None:
         self._path, self._saved, self._model = path, saved, model
-        self._refuse("optimizer", changes.of_optimizer_kinds(saved["settings"], scripted))
+        self._refuse("optimizer", settings.of_optimizer_kinds(saved["settings"], scripted))
         optimizers = settings.optimizers(model)
         # First where it can be, since Keras would build the model's own optimizer for all variables.
         self._build_optimizers()
         if not (model.built and getattr(model.optimizer, "built", True)) or saved["metrics"]:
             keras_link.build_for_fit(model)
             self._build_optimizers()
-        self._refuse("model", changes.of_layers(saved["layers"], settings.layer_settings(model)))
-        if (change := changes.of_variables(saved["variables"], model.variables)) and not model.built:
+        self._refuse("model", settings.of_layers(saved["layers"], settings.layer_settings(model)))
+        if (change := settings.of_variables(saved["variables"], model.variables)) and not model.built:
             change += ", or is made by the first step, in which case the model must be built before fit"
         self._refuse("model", change)
         self._pairs = list(zip(model.variables, saved["variables"], strict=True))
@@ -94,14 +94,14 @@ class Restorer:
                 scripted["optimizers"][key]["rates"]
             ):
                 self._refuse("optimizer", "its learning rate went from a number to a schedule, or back")
-            self._refuse("optimizer", changes.of_variables(entries, variables))
+            self._refuse("optimizer", settings.of_variables(entries, variables))
             rates = (side["optimizers"][key]["rates"] for side in (saved["settings"], scripted))
             rated = zip(settings.rate_variables(optimizers[key]), *rates, strict=True)
             edited = {id(variable) for variable, old, new in rated if old != new}
             self._pairs += [
                 pair for pair in zip(variables, entries, strict=True) if id(pair[0]) not in edited
             ]
-        if edits := changes.edits(saved["settings"], scripted):
+        if edits := settings.edits(saved["settings"], scripted):
             warnings.warn(
                 f"The script was edited since {path}: {'; '.join(edits)}. The run goes on with the edit.",
                 stacklevel=2,
@@ -110,7 +110,7 @@ class Restorer:
     def _build_optimizers(self) -> None:
         """A train step of the user's own builds each optimizer on first use, for the variables it chooses."""
         variables = self._model.variables
-        if changes.of_variables(self._saved["variables"], variables):
+        if settings.of_variables(self._saved["variables"], variables):
             return
         for key, optimizer in settings.optimizers(self._model).items():
             places = self._saved.get("trains", {}).get(key)
@@ -136,7 +136,7 @@ class Restorer:
 
     def restore_metrics(self, ranks: Ranks) -> None:
         variables = self._model.metrics_variables
-        if change := changes.of_variables(self._saved["metrics"], variables):
+        if change := settings.of_variables(self._saved["metrics"], variables):
             warnings.warn(
                 f"The metrics have changed since {self._path} ({change}), "
                 "so this epoch's logs cover only the steps from here on.",

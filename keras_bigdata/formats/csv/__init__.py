@@ -15,7 +15,6 @@ from keras_bigdata.formats.container import (
     RefusedArray,
     StoredArray,
 )
-from keras_bigdata.formats.csv import numbers
 from keras_bigdata.formats.csv.cells import (
     FILE_COLUMNS,
     USUAL_NAMES,
@@ -23,6 +22,9 @@ from keras_bigdata.formats.csv.cells import (
     decode_text,
     find_header,
     fold,
+    is_missing,
+    marks_of,
+    plain_number,
     split_cells,
 )
 from keras_bigdata.formats.impostors import refuse_impostor
@@ -153,7 +155,7 @@ class Table:
         cells = self._filled(name)
         values = self._numbers(name, cells, whole=True)
         if values is None:
-            bad = next(row for row, cell in enumerate(cells) if not numbers.marks_of(cell))
+            bad = next(row for row, cell in enumerate(cells) if not marks_of(cell))
         else:
             with np.errstate(invalid="ignore"):
                 wrong = np.flatnonzero(values.astype(np.int64) != values)
@@ -175,19 +177,19 @@ class Table:
 
     def _numbers(self, name: str, cells: list[str], whole: bool = False) -> np.ndarray | None:
         """The cells as numbers, or None if they are words."""
-        marks = {cell: numbers.marks_of(cell) for cell in dict.fromkeys(cells)}
+        marks = {cell: marks_of(cell) for cell in dict.fromkeys(cells)}
         words = [cell for cell, found in marks.items() if not found]
         if words:
             # Whole numbers can stand beside words as class names. Measurements cannot.
             measured = sum(len(marks[cell]) > 0 and not cell.isdigit() for cell in cells) * 2 > len(cells)
-            if len(words) < len(marks) and (measured or all(map(numbers.is_missing, words))):
+            if len(words) < len(marks) and (measured or all(map(is_missing, words))):
                 raise DataError(
                     f"{self.where(cells.index(words[0]))}: {name} is {words[0]!r} among numbers. Correct it, "
                     "remove the row, or write nan."
                 )
             return None
         mark = self._decimal_mark(name, cells, marks, whole)
-        plain = {cell: numbers.plain(cell, mark) for cell in marks}
+        plain = {cell: plain_number(cell, mark) for cell in marks}
         if not all(text.lstrip("+-").isdigit() for text in plain.values()):
             return np.array([float(plain[cell]) for cell in cells])
         try:
@@ -216,7 +218,7 @@ class Table:
         if whole and any(not cell.endswith("000") for cell in doubtful):
             return "." if "," in doubtful[0] else ","
         # Only cells such as 1,234 are left. The other columns may show which mark the table uses.
-        elsewhere = {numbers.marks_of(cell) for row in self._rows[:1000] for cell in row} & {".", ","}
+        elsewhere = {marks_of(cell) for row in self._rows[:1000] for cell in row} & {".", ","}
         # A pair such as 1,2 or a version 1.5 looks the same, so to drop a mark the separator must agree.
         usual = "," if self._separator == ";" else "."
         if len(elsewhere) == 1:
@@ -242,7 +244,7 @@ def _is_cut(whole: str, decimals: str) -> bool:
 
 def _is_total(cells: list[str]) -> bool:
     first, *rest = filter(None, cells)
-    return fold(first).rstrip(":") in _TOTALS and bool(rest) and all(map(numbers.marks_of, rest))
+    return fold(first).rstrip(":") in _TOTALS and bool(rest) and all(map(marks_of, rest))
 
 
 def read_table(path: str | os.PathLike[str]) -> Table:
