@@ -23,7 +23,7 @@ _lending = Lock()
 
 def current() -> Rng:
     """What a draw without a seed uses on this thread."""
-    return getattr(_thread, "dice", np.random)
+    return getattr(_thread, "rng", np.random)
 
 
 def scratch() -> Rng:

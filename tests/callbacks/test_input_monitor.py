@@ -75,7 +75,7 @@ def epoch(monkeypatch):
         clock, call = SimpleNamespace(now=0.0), Call(kbd.Loader(np.zeros(4), **options), "fit")
         monkeypatch.setattr(input_monitor, "time", SimpleNamespace(perf_counter=lambda: clock.now))
         monkeypatch.setattr(input_monitor.keras_link, "running_call", lambda: call)
-        monitor, meter, logs = input_monitor.InputMonitor(call.source), call.course.meter, {}
+        monitor, meter, logs = input_monitor.InputMonitor(call.source), call.cursor.pipeline.stats, {}
         monitor.on_train_begin()
         monitor.on_epoch_begin(0)
         for step, (wait, clock.now, finished) in enumerate(steps):

@@ -68,6 +68,8 @@ def test_every_spelling_gives_the_same_columns(write, spelling):
         ("v\n1\n-20\n", np.array([1, -20])),
         ("v\n1,5\n2\n", np.array([1.5, 2])),
         ("My values\n\nv\n1e-3\nNaN\n", np.array([0.001, np.nan])),
+        ("v\nё\nк\n", np.array(["ё", "к"])),
+        ("v\nÅöñöØç\nçäñè\n".encode("cp1252"), np.array(["ÅöñöØç", "çäñè"])),
         ("v\nTRUE\nfalse\n", np.array([True, False])),
         ("v\n1\nA\n2\n", np.array(["1", "A", "2"])),
         ("v\nNone\nMild\n", np.array(["None", "Mild"])),

@@ -41,9 +41,11 @@ def decode_text(data: bytes, path: str) -> str:
     for starts, what in _OTHER_FILES:
         if data[:200].lstrip().startswith(starts):
             raise DataError(f"{path} is {what}.")
-    # Without a list of candidates, a short table in Windows-1252 can pass for Chinese.
+    # What decodes is taken, Unicode first. Judged by their looks, short tables often pass for another encoding.
     encodings = [json.detect_encoding(data).removesuffix("-sig"), "cp1252"]
-    decoded = from_bytes(data, cp_isolation=encodings, threshold=1.0, preemptive_behaviour=False).best()
+    decoded = from_bytes(
+        data, cp_isolation=encodings, steps=1, chunk_size=1, preemptive_behaviour=False
+    ).best()
     if decoded is None:
         raise DataError(
             f"{path} holds binary data, or text in another encoding than UTF-8, UTF-16, UTF-32 or "
