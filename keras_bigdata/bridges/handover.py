@@ -4,7 +4,7 @@ Only large arrays are shared. The others, and anything that is not plain numbers
 """
 
 import math
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,21 +32,21 @@ def _is_large(leaf: Any) -> bool:
     return leaf.flags.c_contiguous and min(leaf.strides) >= 0
 
 
-def _is_flat(batch: Any) -> bool:
-    """The common case, which is spared keras.tree: on torch, that is slow enough to show in a quick step."""
-    return type(batch) is tuple and {np.ndarray}.issuperset(map(type, batch))
+def _map_large(function: Callable[[np.ndarray], Any], batch: Any) -> Any:
+    # Not keras.tree: on torch it is slow, and in Keras 3.12 it leaves references to the arrays behind.
+    if type(batch) in (tuple, list):
+        return type(batch)([_map_large(function, part) for part in batch])
+    if type(batch) in (dict, OrderedDict):
+        return type(batch)({key: _map_large(function, part) for key, part in batch.items()})
+    if isinstance(batch, tuple) and hasattr(batch, "_make"):
+        return batch._make([_map_large(function, part) for part in batch])
+    return function(batch) if _is_large(batch) else batch
 
 
 def _large(batch: Any) -> list[np.ndarray]:
-    return list(filter(_is_large, batch if _is_flat(batch) else keras.tree.flatten(batch)))
-
-
-def _map_large(function: Callable[[np.ndarray], Any], batch: Any) -> Any:
-    if _is_flat(batch):
-        return tuple([function(array) if _is_large(array) else array for array in batch])
-    if not _large(batch):
-        return batch
-    return keras.tree.map_structure(lambda leaf: function(leaf) if _is_large(leaf) else leaf, batch)
+    arrays: list[np.ndarray] = []
+    _map_large(arrays.append, batch)
+    return arrays
 
 
 def _shared_with_tensorflow(array: np.ndarray) -> Any:

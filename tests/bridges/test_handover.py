@@ -27,6 +27,9 @@ def wide(dtype="float32"):
 
 
 def address(tensor):
+    if isinstance(tensor, np.ndarray):
+        # In Keras 3.12, an eager predict_on_batch on JAX.
+        return tensor.ctypes.data
     if BACKEND == "torch":
         return tensor.data_ptr()
     return tensor.unsafe_buffer_pointer() if BACKEND == "jax" else np.from_dlpack(tensor).ctypes.data
@@ -110,6 +113,18 @@ def test_an_image_flow_is_not_copied(copies):
         watching(seen.append, (64, 64, 3)).fit(flow, verbose=0)
     assert not copies and all(address(x) % 4096 == 0 for x in seen)
     assert sorted(int(row) for x in seen for row in np.asarray(x)[:, 0, 0, 0]) == list(range(ROWS))
+
+
+def test_inputs_in_a_dict_and_a_tuple_are_not_copied(copies):
+    x, _ = wide()
+
+    class Adding(keras.Model):
+        def call(self, inputs):
+            return inputs["a"][:, :1] + 2 * inputs["b"][0][:, :1] + 4 * inputs["b"][1][:, :1]
+
+    sequence = kbd.ArraySequence({"b": (x + 1, x + 2), "a": x}, batch_size=BATCH)
+    np.testing.assert_array_equal(Adding().predict(sequence, verbose=0), 7 * x[:, :1] + 10)
+    assert not copies
 
 
 def misaligned(x, y):
