@@ -43,7 +43,7 @@ class Stopwatch(keras.callbacks.Callback):
 
 
 def speed(rounds=40, steps=STEPS):
-    print(f"\nms a micro-batch in fit, Adam, {MICRO} x {STEPS}, medians of {rounds} paired windows")
+    print(f"\nms a micro-batch in fit, Adam, {MICRO} x {STEPS}, medians of {rounds} paired groups")
     print(f"{'':20}{'built-in':>10}{'ours':>10}{'ratio':>8}  quartiles")
     for name, make in MODELS.items():
         builtin, ours = make(), make()

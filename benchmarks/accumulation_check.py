@@ -79,7 +79,7 @@ def train(run, clip):
 
     import keras_bigdata as kbd
 
-    # Two full windows, then a short one that ends in a single clip.
+    # Two full groups, then a short one that ends in a single clip.
     rows = 2 * MICRO * STEPS + 5
     rng = np.random.default_rng(0)
     clips, labels = rng.integers(0, 256, (rows, *clip), "uint8"), rng.integers(0, 4, rows)

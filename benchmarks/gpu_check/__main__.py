@@ -78,7 +78,7 @@ def resume(backend):
     with tempfile.TemporaryDirectory() as scratch:
         whole, killed = Path(scratch, "whole"), Path(scratch, "killed")
         start(whole)
-        # The last save before this is two steps into the epoch, with an open accumulation window.
+        # The last save before this is two steps into the epoch, with an open accumulation group.
         start(killed, -signal.SIGKILL, every=2, moment=["step", 1, 3])
         start(killed, every=2)
         epoch, batch, _ = kills.steps(killed)[0]

@@ -77,7 +77,7 @@ def peak():
 
 
 def later_epochs(folder):
-    """A model that is nearly all weights, and epochs that end with an open window."""
+    """A model that is nearly all weights, and epochs that end with an open group."""
     width, steps, peaks = 2048, 6, []
     model = keras.Sequential([keras.Input((width,)), *(layers.Dense(width) for _ in range(4))])
     model.compile(kbd.GradientAccumulation("adam", 4), "mse")

@@ -16,7 +16,7 @@ __all__ = ["ExactAccumulation"]
 class ExactAccumulation(keras.callbacks.Callback):
     """Makes `GradientAccumulation` equal the big batch on short batches and at the ends of epochs.
 
-    Micro-batches are weighted by their sample counts. The window closes when an epoch's training
+    Micro-batches are weighted by their sample counts. The group closes when an epoch's training
     ends, before validation and before any other callback, wherever this one stands in the list.
     What cannot be exact, such as BatchNormalization, gets one warning.
 
@@ -50,7 +50,7 @@ class ExactAccumulation(keras.callbacks.Callback):
         for optimizer in self._optimizers:
             if optimizer.loss_scale:
                 float16 = frozenset(map(id, keras_private.float16_variables(model)))
-                optimizer._window.float16_ids = float16  # noqa: SLF001 - not worth a public name
+                optimizer._group.float16_ids = float16  # noqa: SLF001 - not worth a public name
         count_samples(model)
         keras_link.move_callback(self, "first")
 
@@ -60,13 +60,13 @@ class ExactAccumulation(keras.callbacks.Callback):
     def on_test_begin(self, logs: Any = None) -> None:
         # The same list of callbacks is often given to `evaluate`, which must not move the weights.
         if self._in_epoch:
-            self._close_windows()
+            self._close_groups()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._close_windows()
+        self._close_groups()
         self._in_epoch = False
 
-    def _close_windows(self) -> None:
+    def _close_groups(self) -> None:
         for optimizer in self._optimizers:
             optimizer.flush()
 

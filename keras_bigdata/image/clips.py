@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_bigdata.base.arguments import overridden
 from keras_bigdata.base.nests import leaves, map_nest
-from keras_bigdata.image import cautions, parameters, pipeline, randomness, warp
+from keras_bigdata.image import cautions, parameters, randomness, transforms, warp
 from keras_bigdata.image.geometry import Placement
 
 
@@ -68,8 +68,8 @@ def _images(generator: Any, x: np.ndarray, drawn: list[dict[str, Any]], size: tu
     if out.dtype == np.float32 and not any(
         overridden(generator, n) for n in ("apply_transform", "get_random_transform")
     ):
-        for group in pipeline.transform_many(generator, frames, out, _columns(drawn, length)):
-            pipeline.standardize_each(generator.standardize, group)
+        for group in transforms.transform_many(generator, frames, out, _columns(drawn, length)):
+            transforms.standardize_each(generator.standardize, group)
     else:
         for at, frame in enumerate(frames):
             moved = generator.apply_transform(frame.astype(out.dtype), drawn[at // length])

@@ -8,8 +8,9 @@ import numpy as np
 
 from keras_bigdata.base.arguments import overridden
 from keras_bigdata.data.statistics import Moments
-from keras_bigdata.image import cautions, parameters, pipeline, randomness, stored
+from keras_bigdata.image import cautions, parameters, randomness, stored, transforms
 from keras_bigdata.image.randomness import Rng
+from keras_bigdata.loading import pipeline
 
 _SLAB_VALUES = 1 << 21
 
@@ -71,7 +72,7 @@ def _augmented(generator: Any, slab: np.ndarray, source: Rng) -> np.ndarray:
     if generator.brightness_range is not None:
         cautions.blackout(generator, slab)
     drawn = parameters.TransformSampler(generator, slab.shape[1:]).draw(source, len(slab))
-    for _ in pipeline.transform_many(generator, slab, out, drawn):
+    for _ in transforms.transform_many(generator, slab, out, drawn):
         pass
     return out
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_bigdata.image import cautions, clips, defaults, fitting, parameters, pipeline, randomness
+from keras_bigdata.image import cautions, clips, defaults, fitting, parameters, randomness, transforms
 from keras_bigdata.image.flow_methods import FlowMethods
 
 # Turning the first option on sets the second to the third.
@@ -122,7 +122,7 @@ class ImageDataGenerator(FlowMethods):
             cautions.off_centre(self, x.shape)
         if given["brightness"] is not None:
             cautions.blackout(self, [x])
-        return pipeline.transform_one(self, x, given)
+        return transforms.transform_one(self, x, given)
 
     def random_transform(self, x: Any, seed: int | None = None) -> np.ndarray:
         """Transform one image at random. It is not normalised: `standardize` does that.
@@ -139,7 +139,7 @@ class ImageDataGenerator(FlowMethods):
         if self.preprocessing_function:
             x = self.preprocessing_function(x)
         cautions.unfitted(self)
-        return pipeline.normalise(self, x)
+        return transforms.normalise(self, x)
 
     def fit(self, x: Any, augment: bool = False, rounds: int = 1, seed: int | None = None) -> None:
         """Find `mean`, `std` and `zca_whitening_matrix`, as far as the options need them.

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from keras_bigdata.base.arguments import overridden
-from keras_bigdata.image import cautions, parameters, pipeline, randomness
+from keras_bigdata.image import cautions, parameters, randomness, transforms
 from keras_bigdata.image.randomness import Rng, State
 
 _SETTINGS = (
@@ -96,10 +96,10 @@ class Renderer:
     def _all_at_once(self, images: Any, out: np.ndarray, drawn: parameters.ParameterTable) -> None:
         generator = self.generator
         work = out if out.dtype == np.float32 else np.empty(out.shape, np.float32)
-        for group in pipeline.transform_many(generator, images, work, drawn):
+        for group in transforms.transform_many(generator, images, work, drawn):
             if not self._own_standardize:
-                pipeline.standardize_each(generator.standardize, group)
-            elif (result := pipeline.normalise(generator, group, (1, 2, 3))) is not group:
+                transforms.standardize_each(generator.standardize, group)
+            elif (result := transforms.normalise(generator, group, (1, 2, 3))) is not group:
                 group[...] = result
         if work is not out:
             out[...] = work

@@ -23,7 +23,7 @@ from tests.training.accumulation.helpers import (
 pytestmark = [pytest.mark.keras, pytest.mark.fit]
 
 
-def test_the_window_closes_before_validation_and_before_callbacks_that_stand_earlier():
+def test_the_group_closes_before_validation_and_before_callbacks_that_stand_earlier():
     def run(optimizer, batch_size, *last):
         seen = []
         model = network()

@@ -75,17 +75,17 @@ def epoch(monkeypatch):
         clock, call = SimpleNamespace(now=0.0), Call(kbd.Loader(np.zeros(4), **options), "fit")
         monkeypatch.setattr(input_monitor, "time", SimpleNamespace(perf_counter=lambda: clock.now))
         monkeypatch.setattr(input_monitor.keras_link, "running_call", lambda: call)
-        monitor, meter, logs = input_monitor.InputMonitor(call.source), call.cursor.pipeline.stats, {}
+        monitor, stats, logs = input_monitor.InputMonitor(call.source), call.cursor.pipeline.stats, {}
         monitor.on_train_begin()
         monitor.on_epoch_begin(0)
         for step, (wait, clock.now, finished) in enumerate(steps):
-            meter.wait_s += wait
-            meter.samples += 10
-            meter.bytes_read += 2_000_000
+            stats.wait_s += wait
+            stats.samples += 10
+            stats.bytes_read += 2_000_000
             call.after_step[0]()
             clock.now = finished
             monitor.on_train_batch_end(step)
-        vars(meter).update(work or {})
+        vars(stats).update(work or {})
         monitor.on_test_begin()
         clock.now += 100
         monitor.on_epoch_end(0, logs)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from keras_bigdata.image import ImageDataGenerator
+from keras_bigdata.loading.cursor import cursor_of
 from tests.image.helpers import BUSY, assert_same, take
 
 X = (np.arange(10 * 4 * 4).reshape(10, 4, 4, 1) * 7 % 256).astype("uint8")
@@ -15,28 +16,28 @@ Y = np.arange(10, dtype="<i8")
 STORED = json.loads((Path(__file__).parent / "fixtures" / "state_v1.json").read_text())
 
 
-def course(x=X, y=Y, steps=2, **options):
-    return (
-        ImageDataGenerator(**BUSY).flow(x, y, **{"batch_size": 4, "seed": 5} | options)._course(steps=steps)
-    )
+def cursor(x=X, y=Y, steps=2, **options):
+    flow = ImageDataGenerator(**BUSY).flow(x, y, **{"batch_size": 4, "seed": 5} | options)
+    return cursor_of(flow).in_epochs_of(steps)
 
 
 def test_the_stored_state_of_version_1_still_seeks():
-    resumed = course(workers=2, memory="1MB")
+    resumed = cursor(workers=2, memory="1MB")
     resumed.load_state(STORED)
     resumed.begin()
-    assert (resumed.epoch, resumed.first, resumed.unused) == (3, 1, False)
-    assert_same(resumed.batch(1), take(ImageDataGenerator(**BUSY).flow(X, Y, 4, seed=5), 8)[-1])
+    assert (resumed.epoch.number, resumed.epoch.first, resumed.unused) == (3, 1, False)
+    assert_same(resumed.fetch(1), take(ImageDataGenerator(**BUSY).flow(X, Y, 4, seed=5), 8)[-1])
     assert resumed.state() == STORED
 
 
 def test_a_state_carries_the_seed_of_an_unseeded_flow_and_an_order_set_by_hand():
-    saved, resumed = course(seed=None), course(seed=None)
+    saved, resumed = cursor(seed=None), cursor(seed=None)
     saved.set_epoch(300_000)
-    saved.pin(Y[::-1])
+    saved.begin()
+    saved.pipeline.pin(saved.epoch, saved.step, Y[::-1])
     resumed.load_state(json.loads(json.dumps(saved.state(1))))
-    assert_same(resumed.batch(1), saved.batch(1))
-    assert resumed.batch(1)[1].tolist() == [5, 4, 3, 2]
+    assert_same(resumed.fetch(1), saved.fetch(1))
+    assert resumed.fetch(1)[1].tolist() == [5, 4, 3, 2]
 
 
 @pytest.mark.parametrize(
@@ -53,7 +54,7 @@ def test_a_state_carries_the_seed_of_an_unseeded_flow_and_an_order_set_by_hand()
 )
 def test_a_state_of_another_flow_names_the_difference(change, message):
     with pytest.raises(ValueError, match=message):
-        course(**change).load_state(STORED)
+        cursor(**change).load_state(STORED)
 
 
 @pytest.mark.parametrize(
@@ -61,12 +62,12 @@ def test_a_state_of_another_flow_names_the_difference(change, message):
 )
 def test_an_unknown_state_is_refused(change, message):
     with pytest.raises(ValueError, match=message):
-        course().load_state(STORED | change)
+        cursor().load_state(STORED | change)
 
 
 def test_moving_the_folder_is_no_change_but_renaming_a_file_is(photos, tmp_path):
     def over(folder):
-        return ImageDataGenerator().flow_from_directory(folder, (4, 4), seed=1)._course()
+        return cursor_of(ImageDataGenerator().flow_from_directory(folder, (4, 4), seed=1))
 
     state, moved = over(photos).state(), shutil.copytree(photos, tmp_path / "elsewhere")
     over(moved).load_state(state)

@@ -7,7 +7,7 @@ from weakref import WeakSet
 import keras
 
 from keras_bigdata.training.accumulation import keras_private
-from keras_bigdata.training.accumulation.window import window_class
+from keras_bigdata.training.accumulation.group import group_class
 
 
 class MicroBatch(NamedTuple):
@@ -34,7 +34,7 @@ def count_samples(model: Any) -> None:
     """Make each train step of the model announce its micro-batch, until the next `compile()`."""
     if model.train_function in _counting_functions:
         return
-    backend = window_class()
+    backend = group_class()
     count = backend.sample_counter()
     # A step that is itself a tf.function would reuse a trace made without the count.
     train_step = getattr(model.train_step, "python_function", model.train_step)

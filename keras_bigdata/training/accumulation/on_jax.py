@@ -1,4 +1,4 @@
-"""The window on JAX, where a branch may have no side effects."""
+"""The group on JAX, where a branch may have no side effects."""
 
 from functools import partial
 from typing import Any
@@ -8,10 +8,10 @@ import keras
 
 from keras_bigdata.training import keras_link
 from keras_bigdata.training.accumulation import keras_private
-from keras_bigdata.training.accumulation.window import Gradients, Window
+from keras_bigdata.training.accumulation.group import AccumulationGroup, Gradients
 
 
-class BackendWindow(Window):
+class BackendGroup(AccumulationGroup):
     def __init__(self, updater: Any, steps: int) -> None:
         super().__init__(updater, steps)
         self._compiled_closes: dict[tuple[tuple[int, bool], ...], Any] = {}

@@ -1,7 +1,7 @@
-"""The window on TensorFlow, with or without a `tf.distribute` strategy.
+"""The group on TensorFlow, with or without a `tf.distribute` strategy.
 
 Under a strategy each micro-batch is reduced across replicas before it is added. All replicas then
-hold the same window, so a checkpoint of one is complete.
+hold the same group, so a checkpoint of one is complete.
 """
 
 from collections.abc import Callable
@@ -9,10 +9,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_bigdata.training.accumulation.window import Gradients, Window
+from keras_bigdata.training.accumulation.group import AccumulationGroup, Gradients
 
 
-class BackendWindow(Window):
+class BackendGroup(AccumulationGroup):
     def __init__(self, updater: Any, steps: int) -> None:
         super().__init__(updater, steps)
         self._strategy = tf.distribute.get_strategy() if tf.distribute.has_strategy() else None

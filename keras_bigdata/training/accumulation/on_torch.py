@@ -1,4 +1,4 @@
-"""The window on torch: the sums on the device, the counters on the host."""
+"""The group on torch: the sums on the device, the counters on the host."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,11 +7,11 @@ import keras
 import torch
 import torch.distributed as dist
 
-from keras_bigdata.training.accumulation.window import Gradients, Window
+from keras_bigdata.training.accumulation.group import AccumulationGroup, Gradients
 from keras_bigdata.training.host_group import host_group
 
 
-class BackendWindow(Window):
+class BackendGroup(AccumulationGroup):
     def _build_counters(self, owner: Any) -> None:
         # Python reads them at every step, which on a GPU would wait for all queued work.
         with keras.device("cpu"):
@@ -20,7 +20,7 @@ class BackendWindow(Window):
     @staticmethod
     def sample_counter() -> Callable[[Any], tuple[Any, Any]]:
         if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
-            return Window.sample_counter()
+            return AccumulationGroup.sample_counter()
         # Ranks that weighted one averaged gradient differently would drift apart, so they agree on a count.
         group = host_group()
 

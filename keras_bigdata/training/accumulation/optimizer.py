@@ -11,22 +11,22 @@ from keras.optimizers import LossScaleOptimizer, Optimizer
 from keras_bigdata.base.arguments import is_whole
 from keras_bigdata.training.accumulation import keras_private
 from keras_bigdata.training.accumulation.counting import running_batch
-from keras_bigdata.training.accumulation.window import Window, window_class
+from keras_bigdata.training.accumulation.group import AccumulationGroup, group_class
 
 # Covers the config and the order of `variables`.
 FORMAT = 1
 
-_untraced = window_class().untraced
+_untraced = group_class().untraced
 
 
 # Of that base class only the type is wanted: under mixed_float16, `compile()` wraps any other optimizer in
-# a loss scaler, which would drop single micro-batches and change the scale in mid-window.
+# a loss scaler, which would drop single micro-batches and change the scale in mid-group.
 @keras.saving.register_keras_serializable("keras_bigdata")
 class GradientAccumulation(LossScaleOptimizer):
     """Updates the weights once every `steps` batches, as one batch of all their samples would.
 
-    The inner optimizer is called once a window, with the window's mean gradient. So its schedule,
-    `iterations`, weight decay, clipping, EMA and constraints count real updates. A window that is
+    Those batches are an accumulation group. The inner optimizer is called once a group, with its mean gradient. So its schedule,
+    `iterations`, weight decay, clipping, EMA and constraints count real updates. A group that is
     still open when `fit` ends is applied. Add `callbacks.ExactAccumulation()` if batches differ in
     size, or if an epoch is not a multiple of `steps`.
 
@@ -59,32 +59,32 @@ class GradientAccumulation(LossScaleOptimizer):
             )
         updater = _with_loss_scale(_plain_optimizer(optimizer), loss_scale)
         Optimizer.__init__(self, learning_rate=0.0, name=name)
-        self._window: Window = window_class()(updater, int(steps))
+        self._group: AccumulationGroup = group_class()(updater, int(steps))
         self.inner_optimizer: Any = updater.inner_optimizer if self.loss_scale else updater
 
     @property
     def steps(self) -> int:
         """Micro-batches in one update."""
-        return self._window.steps
+        return self._group.steps
 
     @property
     def pending(self) -> int:
-        """Micro-batches in the open window. Reading it waits for the device."""
-        return self._window.read(self._window.count) if self._accumulates else 0
+        """Micro-batches in the open group. Reading it waits for the device."""
+        return self._group.read(self._group.count) if self._accumulates else 0
 
     @property
     def loss_scale(self) -> bool:
         """Whether the loss is scaled dynamically."""
-        return isinstance(self._window.updater, LossScaleOptimizer)
+        return isinstance(self._group.updater, LossScaleOptimizer)
 
     @property
     def dynamic_scale(self) -> Any:
         """The variable that holds the loss scale, once built and if `loss_scale` is on."""
-        return self._window.updater.dynamic_scale
+        return self._group.updater.dynamic_scale
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A LossScaleOptimizer sets this on whatever it wraps.
-        if name == "loss_scale_factor" and hasattr(self, "_window"):
+        if name == "loss_scale_factor" and hasattr(self, "_group"):
             raise ValueError(
                 "GradientAccumulation must be the outermost optimizer, and does the loss scaling itself. "
                 "Use GradientAccumulation(LossScaleOptimizer(optimizer), steps), or set "
@@ -99,7 +99,7 @@ class GradientAccumulation(LossScaleOptimizer):
 
     @property
     def variables(self) -> list[Any]:
-        return [*Optimizer.variables.fget(self), *self._window.updater.variables]
+        return [*Optimizer.variables.fget(self), *self._group.updater.variables]
 
     @property
     def _accumulates(self) -> bool:
@@ -109,14 +109,14 @@ class GradientAccumulation(LossScaleOptimizer):
         if self.built:
             return
         variables = list(variables)
-        updater = self._window.updater
+        updater = self._group.updater
         if not updater.built:
             keras_private.build_keeping_state(updater, variables)
-        self._window.build(self, variables)
+        self._group.build(self, variables)
         Optimizer.build(self, variables)
 
     def scale_loss(self, loss: Any) -> Any:
-        loss = self._window.updater.scale_loss(loss)
+        loss = self._group.updater.scale_loss(loss)
         factor = self._loss_factor()
         return loss if factor is None else loss * ops.cast(factor, loss.dtype)
 
@@ -152,7 +152,7 @@ class GradientAccumulation(LossScaleOptimizer):
 
         gradients = dict(zip(keras_private.positions(self, variables), grads, strict=True))
         batch = running_batch()
-        self._window.add(gradients, None if batch is None else batch.samples, self._loss_divisor())
+        self._group.add(gradients, None if batch is None else batch.samples, self._loss_divisor())
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> Any:
         Optimizer.apply_gradients(self, grads_and_vars)
@@ -163,7 +163,7 @@ class GradientAccumulation(LossScaleOptimizer):
 
     @_untraced
     def flush(self) -> None:
-        """Apply the open window now, as one smaller batch. Does nothing if the window is empty.
+        """Apply the open group now, as one smaller batch. Does nothing if the group is empty.
 
         ```python
         for x, y in batches:
@@ -172,7 +172,7 @@ class GradientAccumulation(LossScaleOptimizer):
         ```
         """
         if self._accumulates:
-            self._window.flush()
+            self._group.flush()
 
     def finalize_variable_values(self, var_list: Any) -> None:
         self.flush()
@@ -194,7 +194,7 @@ class GradientAccumulation(LossScaleOptimizer):
         return {
             "format": FORMAT,
             "name": self.name,
-            "optimizer": keras.optimizers.serialize(self._window.updater),
+            "optimizer": keras.optimizers.serialize(self._group.updater),
             "steps": self.steps,
             # Never "auto": the process that loads this may have another global policy.
             "loss_scale": self.loss_scale,

@@ -68,7 +68,7 @@ def test_ragged_epochs_are_exact_with_the_callback_only(rows):
     assert distance(train(accumulating(), MICRO, xy=data(rows)), big) > 1e-2
 
 
-def test_the_open_window_is_applied_when_fit_ends_and_before_the_average_is_taken():
+def test_the_open_group_is_applied_when_fit_ends_and_before_the_average_is_taken():
     options = {"xy": data(40), "epochs": 1}
     ours = train(accumulating(sgd(use_ema=True, ema_momentum=0.5)), MICRO, **options)
     assert distance(ours, train(sgd(use_ema=True, ema_momentum=0.5), BIG, **options)) < 1e-5

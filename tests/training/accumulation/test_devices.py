@@ -24,7 +24,7 @@ from tests.training.accumulation.helpers import (
 pytestmark = [pytest.mark.keras]
 on_jax = pytest.mark.skipif(BACKEND != "jax", reason="only JAX replaces arrays instead of writing into them")
 WIDTH = 61
-# Nine steps an epoch, so that each ends with an open window.
+# Nine steps an epoch, so that each ends with an open group.
 X = np.zeros((18, WIDTH), "float32")
 
 
@@ -54,7 +54,7 @@ def square(optimizer, **options):
 @on_jax
 @pytest.mark.fit
 @pytest.mark.parametrize("case", ["arrays", "arrays and the wrapper alone", "a sequence and all callbacks"])
-def test_closing_an_open_window_keeps_one_training_state(case, tmp_path):
+def test_closing_an_open_group_keeps_one_training_state(case, tmp_path):
     callbacks = [] if "alone" in case else [kbd.callbacks.ExactAccumulation()]
     source = {"x": X, "y": X, "batch_size": 2, "validation_data": (X, X)}
     if "sequence" in case:
@@ -89,7 +89,7 @@ def test_a_flush_outside_fit_leaves_the_callers_arrays_usable():
 
 
 @pytest.mark.skipif(BACKEND != "torch", reason="only torch keeps the counters on the host")
-def test_model_parallel_closes_windows_though_it_copies_host_tensors(tmp_path, monkeypatch):
+def test_model_parallel_closes_groups_though_it_copies_host_tensors(tmp_path, monkeypatch):
     import torch
     import torch.distributed as dist
     from keras.src.backend.torch.ops import core

@@ -93,9 +93,9 @@ def test_wraps_every_optimizer(kind):
     gradients = np.random.RandomState(0).normal(size=(2, 3, 2, 2))
     ours, big = variable([[1, 2], [3, 4]]), variable([[1, 2], [3, 4]])
     wrapper, bare = GradientAccumulation(kind(), 3), kind()
-    for window in gradients:
-        bare.apply([tensor(window.mean(0))], [big])
-        for gradient in window:
+    for group in gradients:
+        bare.apply([tensor(group.mean(0))], [big])
+        for gradient in group:
             wrapper.apply([tensor(gradient)], [ours])
     np.testing.assert_allclose(ours.numpy(), big.numpy(), atol=1e-6, rtol=0)
     assert np.abs(ours.numpy() - [[1, 2], [3, 4]]).max() > 2e-6

@@ -44,7 +44,7 @@ def outcome(tmp_path_factory):
     return {"never_saved": weights(model).tolist(), **json.loads(run.stdout.splitlines()[-1])}
 
 
-def test_a_model_saved_in_mid_window_goes_on_identically_in_a_new_process(outcome):
+def test_a_model_saved_in_mid_group_goes_on_identically_in_a_new_process(outcome):
     assert outcome["went_on"] == outcome["never_saved"]
 
 

@@ -1,4 +1,4 @@
-"""A `.keras` file saved in mid-window. test_other_processes.py loads one in a new process."""
+"""A `.keras` file saved in mid-group. test_other_processes.py loads one in a new process."""
 
 from pathlib import Path
 
@@ -31,7 +31,7 @@ def test_a_file_of_format_1_goes_on_to_the_big_batch_result():
     assert (model.optimizer.pending, updates(model.optimizer), model.optimizer.loss_scale) == (2, 1, True)
     model.jit_compile = BACKEND == "jax"
     x, y = data(45)
-    # The window was opened with counts: it must weigh one batch without them, and later ones with them.
+    # The group was opened with counts: it must weigh one batch without them, and later ones with them.
     model.train_on_batch(*batches(4, (x, y))[6])
     options = {"batch_size": 4, "shuffle": False, "verbose": 0, "callbacks": [ExactAccumulation()]}
     model.fit(x[28:], y[28:], **options)
@@ -40,7 +40,7 @@ def test_a_file_of_format_1_goes_on_to_the_big_batch_result():
 
 
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="TensorFlow's own format")
-def test_tf_train_checkpoint_keeps_the_window_and_the_loss_scale(tmp_path):
+def test_tf_train_checkpoint_keeps_the_group_and_the_loss_scale(tmp_path):
     import tensorflow as tf
 
     model, saved, loaded = network(), accumulating(loss_scale=True), accumulating(loss_scale=True)

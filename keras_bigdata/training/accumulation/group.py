@@ -1,4 +1,4 @@
-"""The open window: the gradients added up since the last update."""
+"""The open group: the gradients added up since the last update."""
 
 from collections.abc import Callable
 from functools import cache
@@ -16,13 +16,13 @@ FLOAT16_OVERFLOW = 65520.0
 Gradients = dict[int, Any]
 
 
-class Window:
+class AccumulationGroup:
     """Holds Σ w·g and Σ w, and hands their ratio to `updater` when it closes.
 
-    A micro-batch's weight w is its sample count over that of the window's first counted one, and
-    1 where nobody counted. So a window opened with counts can go on without them, and the reverse.
+    A micro-batch's weight w is its sample count over that of the group's first counted one, and
+    1 where nobody counted. So a group opened with counts can go on without them, and the reverse.
 
-    All state is in variables of `owner`: whatever saves an optimizer saves an open window.
+    All state is in variables of `owner`: whatever saves an optimizer saves an open group.
     One subclass for each backend supplies the branching and the reductions across replicas.
     """
 
@@ -50,6 +50,7 @@ class Window:
         self._has_gradient = dict.fromkeys(range(len(variables)), True)
 
     def _build_counters(self, owner: Any) -> None:
+        # Stored checkpoints hold these names.
         self.count = owner.add_variable((), dtype="int", name="window_count")
         self.weight = owner.add_variable((), dtype="float32", name="window_weight")
         self.unit = owner.add_variable((), dtype="float32", name="window_unit")
@@ -75,7 +76,7 @@ class Window:
         return counter.value.tolist()
 
     def add(self, gradients: Gradients, samples: Any, gain: int) -> None:
-        """Add `gain` times one micro-batch's gradients, and close the window if that fills it."""
+        """Add `gain` times one micro-batch's gradients, and close the group if that fills it."""
         if self.steps == 1:
             self._update(gradients)
             return
@@ -84,7 +85,7 @@ class Window:
         self._close_from(self.steps)
 
     def flush(self) -> None:
-        """Close the window unless it is empty."""
+        """Close the group unless it is empty."""
         self._close_from(1)
 
     def _accumulate(self, gradients: Gradients, samples: Any, gain: int) -> None:
@@ -110,11 +111,11 @@ class Window:
         total.assign_add(ops.cast(gradient, total.dtype) * ops.cast(factor, total.dtype))
 
     def _close_from(self, count: int) -> None:
-        """Close the window if it holds `count` micro-batches or more."""
+        """Close the group if it holds `count` micro-batches or more."""
         raise NotImplementedError
 
     def _reached_now(self) -> dict[int, bool]:
-        """Which variables got a gradient anywhere in the window. Traced code cannot ask."""
+        """Which variables got a gradient anywhere in the group. Traced code cannot ask."""
         reached = self.read(self.reached)
         skipped = {i for i, has_gradient in self._has_gradient.items() if not has_gradient}
         return {i: bool(flag) for i, flag in enumerate(reached) if flag or i in skipped}
@@ -152,12 +153,12 @@ def _sum_dtype(variable: Any) -> str:
 
 
 @cache
-def window_class() -> type[Window]:
-    """The Window for the running backend."""
+def group_class() -> type[AccumulationGroup]:
+    """The group for the running backend."""
     backend = keras.backend.backend()
     if backend not in ("jax", "tensorflow", "torch"):
         raise ValueError(
             f"GradientAccumulation cannot train on the {backend} backend. "
             "Set KERAS_BACKEND to jax, tensorflow or torch."
         )
-    return import_module(f"{__package__}.on_{backend}").BackendWindow
+    return import_module(f"{__package__}.on_{backend}").BackendGroup
