@@ -10,7 +10,6 @@ from keras_bigdata.base.arguments import overridden
 from keras_bigdata.data.statistics import Moments
 from keras_bigdata.image import cautions, parameters, randomness, stored, transforms
 from keras_bigdata.image.randomness import Rng
-from keras_bigdata.loading import pipeline
 
 _SLAB_VALUES = 1 << 21
 
@@ -45,7 +44,7 @@ def fit(generator: Any, x: Any, augment: bool, rounds: int, seed: int | None) ->
         generator.std = std.astype(dtype)
     if generator.zca_whitening:
         origin = np.broadcast_to(mean if centre else 0.0, x.shape[1:]).ravel()
-        unit = np.broadcast_to(std + pipeline.EPSILON if scale else 1.0, x.shape[1:]).ravel()
+        unit = np.broadcast_to(std + transforms.EPSILON if scale else 1.0, x.shape[1:]).ravel()
         directions, spreads = scatter.principal_axes(origin, unit)
         gains = math.sqrt(scatter.count) / (spreads + generator.zca_epsilon)
         generator.zca_whitening_matrix = (directions * gains) @ directions.T

@@ -25,10 +25,10 @@ _untraced = group_class().untraced
 class GradientAccumulation(LossScaleOptimizer):
     """Updates the weights once every `steps` batches, as one batch of all their samples would.
 
-    Those batches are an accumulation group. The inner optimizer is called once a group, with its mean gradient. So its schedule,
-    `iterations`, weight decay, clipping, EMA and constraints count real updates. A group that is
-    still open when `fit` ends is applied. Add `callbacks.ExactAccumulation()` if batches differ in
-    size, or if an epoch is not a multiple of `steps`.
+    Those batches are an accumulation group. The inner optimizer is called once a group, with its mean
+    gradient. So its schedule, `iterations`, weight decay, clipping, EMA and constraints count real
+    updates. A group that is still open when `fit` ends is applied. Add `callbacks.ExactAccumulation()` if
+    batches differ in size, or if an epoch is not a multiple of `steps`.
 
     Args:
         optimizer: A Keras optimizer, or its name. Pass a `LossScaleOptimizer` to choose its settings.
