@@ -10,12 +10,9 @@ import numpy as np
 from keras_bigdata.arrays.layout import Layout
 from keras_bigdata.arrays.scan import scan
 from keras_bigdata.base.rows import SLAB, ascending, at, row_numbers, runs_of, slices
-from keras_bigdata.formats.shard import SLAB_BYTES, Shard, as_slices
+from keras_bigdata.formats.shard import SLAB_BYTES, Shard, as_slices, better_read_whole
 from keras_bigdata.storage.buffers import PAGE
 from keras_bigdata.storage.cache import BlockCache
-
-# Enough that a loop over single rows decodes each block once. Only indexing fills it: a Loader has its own.
-_CACHE_BYTES = 32 << 20
 
 
 class DiskArray:
@@ -34,7 +31,6 @@ class DiskArray:
     def __init__(self, pieces: Sequence[Shard] | Layout, *, dtype: Any = None) -> None:
         #: For the rest of the package, and no part of the public interface.
         self.layout = pieces if isinstance(pieces, Layout) else Layout(pieces, dtype)
-        self._cache = BlockCache(max(_CACHE_BYTES, 2 * self.layout.block_bytes))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -58,12 +54,12 @@ class DiskArray:
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, tuple):
-            return _read_index(self.layout, index, self._cache)
+            return _read_index(self.layout, index, self.layout.cache)
         if index is Ellipsis:
             index = slice(None)
         count = len(self)
         rows = np.arange(*index.indices(count)) if isinstance(index, slice) else row_numbers(index, count)
-        values = self.layout.take(rows.reshape(-1), self._cache)
+        values = self.layout.take(rows.reshape(-1), self.layout.cache)
         return values.reshape(rows.shape + self.shape[1:]) if rows.ndim else values[0]
 
     def __iter__(self) -> Iterator[Any]:
@@ -82,7 +78,6 @@ class DiskArray:
     def close(self) -> None:
         """Close the files and drop cached blocks. A later read opens them again."""
         self.layout.close()
-        self._cache.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -96,8 +91,6 @@ class DiskArray:
 
 #: The ascending, distinct indices that are read along one axis.
 _Picks = range | np.ndarray
-# A call for part of a row costs more than reading this much.
-_SMALL_ROW_BYTES = 1 << 14
 
 
 def _read_index(layout: Layout, index: tuple[Any, ...], cache: BlockCache) -> Any:
@@ -106,6 +99,8 @@ def _read_index(layout: Layout, index: tuple[Any, ...], cache: BlockCache) -> An
     The index is parted in two: the values that it touches along each axis, which are read as a small array, and
     an index of the same form into that array, which numpy applies. So every rule of numpy holds.
     """
+    if index and type(index[0]) is int and _is_small(layout):
+        return layout.take(row_numbers([index[0]], layout.shape[0]), cache)[(0, *index[1:])]
     items: list[Any] = [
         item if item is None or item is Ellipsis or isinstance(item, slice) else np.asarray(item)
         for item in index
@@ -132,6 +127,11 @@ def _read_index(layout: Layout, index: tuple[Any, ...], cache: BlockCache) -> An
                 rest.append(places.reshape(numbers.shape)[()])
     picks += map(range, shape[len(picks) :])
     return _read_picks(layout, picks, cache)[tuple(rest)]
+
+
+def _is_small(layout: Layout) -> bool:
+    """Whether part of a row costs as much as all of it. The disk gives no less than a page."""
+    return layout.cheap_rows and layout.row_bytes <= PAGE
 
 
 def _axes_used(item: Any) -> int:
@@ -169,9 +169,11 @@ def _read_picks(layout: Layout, picks: list[_Picks], cache: BlockCache) -> np.nd
         return out
     rows, *others = picks
     box = tuple(axis if isinstance(axis, range) else range(axis[0], axis[-1] + 1) for axis in others)
-    # The disk gives no less than a page anyway.
-    least = _SMALL_ROW_BYTES if not isinstance(rows, range) else PAGE if layout.cheap_rows else 0
-    whole = layout.row_bytes <= least or tuple(map(len, box)) == layout.sample_shape
+    whole = (
+        _is_small(layout)
+        or 2 * math.prod(map(len, box)) > math.prod(layout.sample_shape)
+        or (not isinstance(rows, range) and better_read_whole(len(rows), layout.row_bytes))
+    )
     row_bytes = layout.row_bytes if whole else math.prod(map(len, box)) * out.itemsize
     for run in slices(len(rows), max(min(SLAB_BYTES // row_bytes, SLAB), 1)):
         if whole:

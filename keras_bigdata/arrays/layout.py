@@ -1,7 +1,8 @@
 """Shards laid end to end: where each row lies, what it costs, and the one reader for all formats."""
 
 import math
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,11 +11,15 @@ import numpy as np
 from keras_bigdata.base.rows import runs_of
 from keras_bigdata.formats.shard import Box, MemoryShard, Shard
 from keras_bigdata.formats.strided import ContiguousShard
+from keras_bigdata.storage.buffers import PAGE
 from keras_bigdata.storage.cache import NO_CACHE, BlockCache
 from keras_bigdata.storage.local import LocalFile
 from keras_bigdata.storage.local_rows import RowTable
 from keras_bigdata.storage.native import copy_rows
 from keras_bigdata.storage.source import ByteSource
+
+# Enough that a loop over single rows decodes each block once.
+_CACHE_BYTES = 32 << 20
 
 
 class Layout:
@@ -28,6 +33,8 @@ class Layout:
         self.starts = np.cumsum([0, *map(len, self.shards)], dtype=np.int64)
         self.sample_shape = next((shard for shard in self.shards if len(shard)), self.shards[0]).shape[1:]
         self.shape = (int(self.starts[-1]), *self.sample_shape)
+        self._own_cache = BlockCache(0)
+        self._loader_cache: Callable[[], BlockCache | None] = lambda: None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.shards, self.dtype)
@@ -93,6 +100,21 @@ class Layout:
         return not self.block_bytes and all(self.row_bytes >= source.read_size for source in self.sources)
 
     # Reading
+
+    def share_cache(self, cache: BlockCache) -> None:
+        """Keep what indexing decodes in a loader's cache, and so within its `memory`, while that loader lives."""
+        self._loader_cache = weakref.ref(cache)
+        self._own_cache.clear()
+
+    @property
+    def cache(self) -> BlockCache:
+        """The cache for indexing. It always has room for two blocks, or a loop over rows would crawl."""
+        shared, least = self._loader_cache(), 2 * self.block_bytes + PAGE
+        if shared is not None and shared.capacity >= least:
+            return shared
+        if (capacity := max(_CACHE_BYTES if shared is None else 0, least)) != self._own_cache.capacity:
+            self._own_cache.resize(capacity)
+        return self._own_cache
 
     @cached_property
     def row_table(self) -> RowTable | None:
@@ -178,6 +200,7 @@ class Layout:
 
     def close(self) -> None:
         self.__dict__.pop("row_table", None)
+        self._own_cache.clear()
         for shard in self.shards:
             shard.close()
 

@@ -13,7 +13,7 @@ from keras_bigdata.arrays.opening import as_array
 from keras_bigdata.arrays.pairing import align
 from keras_bigdata.base.arguments import whole
 from keras_bigdata.base.errors import DataError
-from keras_bigdata.formats.shard import Box, Shard, as_slices
+from keras_bigdata.formats.shard import Box, Shard, as_slices, better_read_whole
 from keras_bigdata.formats.strided import ContiguousShard
 from keras_bigdata.storage.cache import NO_CACHE, BlockCache
 
@@ -91,6 +91,9 @@ class _WindowShard(Shard):
         if len(box) == len(self.series.shape):
             self.series.read_box((firsts, *box[1:]), out, cache)
             return
+        if better_read_whole(len(firsts), self.row_bytes):
+            super().read_box(box, out, cache)
+            return
         for first, window in zip(firsts, out, strict=True):
             times = range(first, first + self.length)[as_slices(box)[1]]
             self.series.read_box((times, *box[2:]), window, cache)
@@ -152,6 +155,12 @@ class _WindowLayout(Layout):
             firsts = self._firsts[np.searchsorted(self.starts, rows, "right") - 1]
             self._like.gather(firsts + rows * self._like.stride, out, cache)
 
+    def read_box(self, box: Box, out: np.ndarray, cache: BlockCache) -> None:
+        if self._ranges is None:
+            super().read_box(box, out, cache)
+        else:
+            self._ranges.read_box(box, out, cache)
+
     def _take_from_blocks(self, rows: np.ndarray, out: np.ndarray, cache: BlockCache) -> None:
         """A shuffled batch has about one window in each block, so a plain loop beats any grouping."""
         length, stride, slots = self._like.length, self._like.stride, np.argsort(rows)
@@ -181,4 +190,5 @@ class _WindowLayout(Layout):
 
     def close(self) -> None:
         self.__dict__.pop("_ranges", None)
+        self._own_cache.clear()
         self._like.series.close()

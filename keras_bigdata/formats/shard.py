@@ -132,3 +132,8 @@ class MemoryShard(Shard):
 
 def as_slices(box: Iterable[range]) -> tuple[slice, ...]:
     return tuple(slice(axis[0], axis[-1] + 1, axis.step) for axis in box)
+
+
+def better_read_whole(count: int, row_bytes: int) -> bool:
+    """Whether reading so many rows whole, in one call, beats a call for a part of each."""
+    return count > 8 and row_bytes <= 1 << 18

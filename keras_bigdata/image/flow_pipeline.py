@@ -113,8 +113,8 @@ class FlowPipeline(Pipeline):
                 seed = self._flow._birth_seed
         return EvaluationPipeline(self._flow, self._state, seed, steps)
 
-    def rescheduled(self, epoch: Epoch) -> Epoch:
-        return self._epoch(epoch.steps, epoch.number, _start(epoch), epoch.first)
+    def recount(self, epoch: Epoch, step: int, steps: int | None) -> tuple[Epoch, int]:
+        return self._epoch(steps, epoch.number, _start(epoch), epoch.first), step
 
     def _epoch(self, steps: int | None, number: int, start: int, first: int) -> Epoch:
         """The epoch that begins at batch `start` of the stream or, if it is a pass, with the next whole one."""

@@ -15,7 +15,7 @@ import keras
 import numpy as np
 
 from keras_bigdata.base import forks
-from keras_bigdata.base.arguments import overridden, parse_bytes
+from keras_bigdata.base.arguments import overridden, parse_bytes, whole
 from keras_bigdata.image import randomness
 from keras_bigdata.image.flow_pipeline import BATCH_METHOD, FlowPipeline, FlowState, TrainingPipeline
 from keras_bigdata.image.pictures import array_to_img
@@ -55,8 +55,8 @@ class Iterator(FitLink, keras.utils.Sequence):
         memory: float | str = "1GB",
     ) -> None:
         for name, count in (("workers", workers), ("max_queue_size", max_queue_size)):
-            if count is not None and operator.index(count) < 0:
-                raise ValueError(f"{name}={count!r} must be None, or a whole number from 0 up.")
+            if count is not None:
+                whole(name, operator.index(count), 0)
         parse_bytes(memory)
         super().__init__(
             workers=workers, use_multiprocessing=use_multiprocessing, max_queue_size=max_queue_size

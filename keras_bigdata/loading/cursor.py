@@ -109,9 +109,12 @@ class Pipeline(ABC):
     def on_commit(self, epoch: Epoch, before: int, count: int) -> None:  # noqa: B027
         """The position has gone from `before` to `count` batches of an epoch."""
 
-    def rescheduled(self, epoch: Epoch) -> Epoch:
-        """An epoch that was laid out under an earlier schedule, under the present one."""
-        return replace(epoch, schedule=self.schedule)
+    def recount(self, epoch: Epoch, step: int, steps: int | None) -> tuple[Epoch, int]:
+        """A position that was reached under another schedule or length of epoch, under the present ones."""
+        epoch = replace(epoch, schedule=self.schedule)
+        if epoch.steps == steps:
+            return epoch, step
+        return (epoch.successor() if step >= epoch.length else epoch).of_length(steps), 0
 
 
 @dataclass
@@ -159,11 +162,9 @@ class Cursor:
     def _place(self) -> tuple[Epoch, int]:
         """The epoch and the step, counted in this cursor's epochs."""
         epoch, step, schedule = self._progress.epoch, self._progress.step, self.pipeline.schedule
-        if epoch.schedule is not schedule and epoch.schedule != schedule:
-            epoch = self.pipeline.rescheduled(epoch)
-        if epoch.steps == self.steps:
+        if epoch.steps == self.steps and (epoch.schedule is schedule or epoch.schedule == schedule):
             return epoch, step
-        return (epoch.successor() if step >= epoch.length else epoch).of_length(self.steps), 0
+        return self.pipeline.recount(epoch, step, self.steps)
 
     @property
     def epoch(self) -> Epoch:

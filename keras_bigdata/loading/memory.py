@@ -35,12 +35,13 @@ class MemoryPlan:
         self.block_rows = max(
             (each.block_bytes // max(each.cached_row_bytes, 1) for each in streamed), default=0
         )
+        self._has_blocks = any(layout.block_bytes for layout in columns.layouts)
         self.least_block_bytes = _FEWEST_CACHED_BLOCKS * sum(layout.block_bytes for layout in self.windowed)
 
     def shares(self, window_bytes: int) -> tuple[int, int]:
         """The bytes for queued batches and for decoded blocks, while windows take `window_bytes`."""
         # With nothing to decode, the queue may have the blocks' room until a window needs it.
-        spare = 0 if self.block_rows or window_bytes else self.room
+        spare = 0 if self._has_blocks or window_bytes else self.room
         return self.memory // 4 + spare, self.room - window_bytes - spare
 
     def windows(self, rows: int) -> tuple[int, int]:

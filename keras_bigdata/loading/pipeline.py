@@ -21,7 +21,7 @@ from keras_bigdata.loading.options import EVALUATION, Options
 from keras_bigdata.loading.planning import make_plan, warn_of_weakness
 from keras_bigdata.loading.prefetcher import Prefetcher, idle_windows
 from keras_bigdata.loading.row_cache import RowCache
-from keras_bigdata.order.plans import BatchPlan, Point
+from keras_bigdata.order.plans import BatchPlan
 from keras_bigdata.storage.stats import InputStats
 from keras_bigdata.workers.threads import close_with
 
@@ -95,13 +95,6 @@ class ArrayPipeline(Pipeline):
         self.options, self._evaluation = options, None
         if plan is not None:
             self.plan, self.schedule = plan, plan.schedule
-
-    def shard(self, rank: int, world_size: int, point: Point) -> None:
-        """Become one rank's share, from `point` on."""
-        options = replace(self.options, rank=rank, world_size=world_size)
-        plan = make_plan(self.columns, self.rows, options, self.plan, self.plan.shuffle)
-        plan.check_resume(self.options.world_size, point)
-        self.change(options, plan)
 
     # Batches
 
@@ -229,6 +222,18 @@ def pipeline_of(loader: Any) -> ArrayPipeline:
     pipeline = cursor_of(loader).pipeline
     assert isinstance(pipeline, ArrayPipeline)
     return pipeline
+
+
+def shard_in_place(loader: Any, rank: int, world_size: int) -> None:
+    """Make a loader one rank's share, from where its next loop would start. A refusal changes nothing."""
+    cursor, pipeline = cursor_of(loader).as_last_used(), pipeline_of(loader)
+    options = replace(pipeline.options, rank=rank, world_size=world_size)
+    plan = make_plan(pipeline.columns, pipeline.rows, options, pipeline.plan, pipeline.plan.shuffle)
+    trial = cursor.copy(pipeline)
+    trial.rewind()
+    plan.check_resume(pipeline.options.world_size, trial.epoch.anchor)
+    cursor.rewind()
+    pipeline.change(options, plan)
 
 
 def _in_range(epoch: Epoch, index: int) -> int:

@@ -126,6 +126,8 @@ class RowCache:
         self.plan = MemoryPlan(columns, memory)
         self.batches, self.blocks, self._window_pool = BufferPool(0), BlockCache(0), BufferPool(0)
         self._divide(0)
+        for layout in columns.layouts:
+            layout.share_cache(self.blocks)
         self._windows: dict[Hashable, RowBuffers] = {}
         self._window_users: list[weakref.ref[Any]] = []
         self._lock = Lock()

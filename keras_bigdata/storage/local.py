@@ -179,16 +179,8 @@ class LocalFile(ByteSource):
             offset, view = offset + count, view[count:]
 
     def warm(self, offset: int, size: int) -> None:
-        # sendfile has the kernel read as for any sequential reader, and copies nothing into this process.
-        if sys.platform != "linux":
-            return
-        with (
-            suppress(OSError),
-            open(self.location, "rb", buffering=0) as file,
-            open(os.devnull, "wb") as nowhere,
-        ):
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
-            os.sendfile(nowhere.fileno(), file.fileno(), offset, size)
+        with suppress(OSError):
+            self.descriptor().hint(offset, size)
 
     def read_into(self, offset: int, out: Any) -> None:
         view = bytes_of(out)

@@ -17,7 +17,7 @@ from keras_bigdata.bridges.engines import process_and_count
 from keras_bigdata.loading.cursor import Cursor, cursor_of
 from keras_bigdata.loading.loader import Loader
 from keras_bigdata.loading.options import EVALUATION
-from keras_bigdata.loading.pipeline import ArrayPipeline, pipeline_of
+from keras_bigdata.loading.pipeline import ArrayPipeline, pipeline_of, shard_in_place
 from keras_bigdata.loading.views import view_of
 from keras_bigdata.order.plans import Schedule
 
@@ -59,8 +59,7 @@ def cursor_for(source: Any, kind: str, steps: int | None) -> Cursor:
     if kind == "fit":
         if (rank, world_size) != own:
             # In place, so that its position, its state and the callbacks that hold it follow the training.
-            (latest := cursor.as_last_used()).rewind()
-            pipeline.shard(rank, world_size, latest.epoch.anchor)
+            shard_in_place(source, rank, world_size)
             pipeline.sharded_by_fit = True
         return cursor.in_epochs_of(steps)
     if world_size == 1:

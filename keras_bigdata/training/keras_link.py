@@ -28,8 +28,8 @@ from keras_bigdata.training.distribution import finish_evaluation
 ADAPTER_NAMES = ("py_dataset", "_get_iterator", "_standardize_batch", "_output_signature")
 ITERATOR_NAMES = ("_get_iterator", "catch_stop_iteration", "steps_per_epoch", "steps_per_execution")
 FIT_LOCALS = ("self", "epoch_iterator", "callbacks", "epoch", "epochs", "initial_epoch")
-# By the id of its data, which a call keeps alive.
-_latest_fits: weakref.WeakValueDictionary[int, Call] = weakref.WeakValueDictionary()
+# The calls of fit that are still in memory, oldest first.
+_fit_calls: weakref.WeakValueDictionary[int, Call] = weakref.WeakValueDictionary()
 
 
 class FitLink:
@@ -112,7 +112,7 @@ def _take_over(source: Any, adapter: Any, iterator: Any, kind: str, names: dict[
     call = Call(source, kind, iterator.steps_per_epoch, *span)
     call.model = names["self"]
     if call.training:
-        _latest_fits[id(source)] = call
+        _fit_calls[id(call)] = call
         weakref.finalize(iterator, call.exit)
         for callback in _flatten(names["callbacks"]):
             if hasattr(callback, "_before_fit"):
@@ -306,8 +306,10 @@ def is_running(call: Call) -> bool:
 
 def fit_on(source: Any) -> Call | None:
     """The fit that is training on `source`, on any thread."""
-    call = _latest_fits.get(id(source))
-    return call if call is not None and is_running(call) else None
+    calls = (known() for known in reversed(_fit_calls.valuerefs()))
+    return next(
+        (call for call in calls if call is not None and call.source is source and is_running(call)), None
+    )
 
 
 def siblings() -> list[Any]:

@@ -130,8 +130,7 @@ def test_any_index_gives_what_numpy_gives(tmp_path, layout):
     def check(index, slab):
         with pytest.MonkeyPatch.context() as patch:
             # Rows this small would be read whole.
-            for name in ("_SMALL_ROW_BYTES", "PAGE"):
-                patch.setattr(disk_array, name, 0)
+            patch.setattr(disk_array, "PAGE", 0)
             for module in (disk_array, shard, strided):
                 patch.setattr(module, "SLAB_BYTES", slab)
             np.testing.assert_array_equal(array[index], SMALL[index], strict=True)

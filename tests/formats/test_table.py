@@ -31,6 +31,8 @@ SPELLINGS = {
     "windows code page": PLAIN.encode("cp1252"),
     "unicode text": PLAIN.replace(",", "\t").encode("utf-16"),
     "utf-16 without a bom": PLAIN.encode("utf-16-le"),
+    "a mark before the header": ("#" + PLAIN).encode("utf-8-sig"),
+    "a mark before the header, on windows": ("#" + PLAIN).encode("cp1252"),
     "utf-32": PLAIN.encode("utf-32"),
     "a line that looks like an encoding's name": "# coding: cp1252\n" + PLAIN,
     "semicolons and decimal commas": GERMAN,
@@ -122,6 +124,7 @@ def test_types_of_columns(write, content, expected):
         (b"PK\x03\x04\x14\x00", "Export the sheet as CSV"),
         (b"\x93NUMPY\x01\x00v\x00", "binary data"),
         ("f,v\na,小\nb,成\nc,小\n".encode("shift_jis"), "Save it as CSV in UTF-8"),
+        ("v\ncafé\n".encode("utf-8-sig") + b"\xe9", "Save it as CSV in UTF-8"),
     ],
 )
 def test_ambiguous_tables_name_the_cause(write, content, cause):

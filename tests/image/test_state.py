@@ -74,3 +74,11 @@ def test_moving_the_folder_is_no_change_but_renaming_a_file_is(photos, tmp_path)
     (moved / "cat" / "deep.png").rename(moved / "cat" / "other.png")
     with pytest.raises(ValueError, match="their names"):
         over(moved).load_state(state)
+
+
+def test_another_batch_size_goes_on_from_the_same_batch_number():
+    flow = ImageDataGenerator().flow(X, Y, 2, seed=5)
+    cursor_of(flow).next_epoch()
+    flow.batch_size = 4
+    expected = take(ImageDataGenerator().flow(X, Y, 4, seed=5), 6)[-1]
+    assert_same(cursor_of(flow).in_epochs_of(2).fetch(0), expected)

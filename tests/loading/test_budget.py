@@ -244,3 +244,17 @@ def test_a_loader_leaves_no_block_in_its_arrays_own_cache(tmp_path):
     read_labels()
     y.close()
     assert retained_bytes(read_labels)[0] < 1500 * 400
+
+
+def test_indexing_an_array_that_a_loader_reads_stays_within_its_memory(gzip):
+    x = kbd.open_array(gzip, "x")
+    x[0]
+
+    def index_each_block():
+        return [int(x[row][0]) for row in range(0, ROWS, 64)][-1]
+
+    with kbd.Loader(x, memory=MEMORY) as loader:
+        size, last = retained_bytes(index_each_block)
+        assert size < MEMORY and last == ROWS - 64
+    del loader
+    assert retained_bytes(index_each_block)[0] > ROWS * 64

@@ -193,6 +193,14 @@ def test_set_epoch_from_a_callback_counts_the_epochs_of_fit(recording, make, loo
     assert recording.fit(sequence, steps_per_epoch=4, epochs=3, callbacks=[sampler]) == expected
 
 
+def test_a_fit_inside_a_callback_leaves_the_outer_fit_in_charge(recording, make):
+    sequence, inner = make(), Recording()
+    callback = keras.callbacks.LambdaCallback(
+        on_train_begin=lambda _: inner.fit(sequence), on_epoch_end=lambda *_: sequence.on_epoch_end()
+    )
+    assert recording.fit(sequence, epochs=2, callbacks=[callback]) == looped(make(), 3)[ROWS:]
+
+
 def test_after_a_fit_that_raised_loops_move_the_sequence_again(recording, make, loops):
     sequence = make()
     with pytest.raises(ZeroDivisionError):

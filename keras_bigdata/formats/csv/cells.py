@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -42,9 +43,10 @@ def decode_text(data: bytes, path: str) -> str:
         if data[:200].lstrip().startswith(starts):
             raise DataError(f"{path} is {what}.")
     # What decodes is taken, Unicode first. Judged by their looks, short tables often pass for another encoding.
-    encodings = [json.detect_encoding(data).removesuffix("-sig"), "cp1252"]
+    unicode = json.detect_encoding(data)
+    encodings = ["utf_8", "cp1252"] if unicode == "utf-8" else [unicode.removesuffix("-sig")]
     decoded = from_bytes(
-        data, cp_isolation=encodings, steps=1, chunk_size=1, preemptive_behaviour=False
+        data, cp_isolation=encodings, steps=1, chunk_size=1, threshold=math.inf, preemptive_behaviour=False
     ).best()
     if decoded is None:
         raise DataError(
