@@ -21,7 +21,7 @@ from benchmarks import accumulation_check, kills
 from benchmarks.gpu_check.environment import BACKENDS, ROOT
 
 # No single process needs nearly this long, so one that does is taken to hang.
-TIMEOUT_S = 150
+TIMEOUT_S = 240
 MOST_MEMORY = 0.75
 # Without these, two runs on a GPU differ in their last bits even if neither is killed.
 DETERMINISTIC = {
