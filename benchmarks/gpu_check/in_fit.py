@@ -106,13 +106,13 @@ def input_wait(folder):
         return history["input_wait"][0], history["samples_per_s"][0]
 
     def slow(x, y):
-        time.sleep(4 * batch_size / rate)
+        time.sleep(16 * batch_size / rate)
         return x, y
 
     # About two seconds of steps, however fast the device is.
     steps = max(16, int(2 * measure(8)[1] / batch_size))
     wait, rate = measure(steps)
-    starved, _ = measure(steps // 2, transform=slow, workers=1)
+    starved, _ = measure(max(6, steps // 8), transform=slow, workers=1)
     seen = (
         f"{wait:.0%} at {rate:,.0f} images a second (limit {MOST_WAIT:.0%}), "
         f"{starved:.0%} when starved on purpose (at least {LEAST_WAIT_STARVED:.0%})"

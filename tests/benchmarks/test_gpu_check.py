@@ -53,7 +53,7 @@ def test_the_rows_check_finds_a_wrong_batch(fault, tmp_path, monkeypatch):
     ],
 )
 def test_a_failed_check_is_named_in_the_exit_status(ours, failure, monkeypatch, capsys):
-    runs = {"ours": ours, "big": {"weights": [0.0, 0.0], "bytes": 100}, "plain": {"weights": [1.0, 1.0]}}
+    runs = {"ours": ours, "big": {"weights": [0.0, 0.0], "bytes": 100}}
     monkeypatch.setattr(command, "trained", lambda backend, how: runs[how])
     monkeypatch.setattr(command, "in_fit", lambda name, backend: ["Some GPU", "3"])
     monkeypatch.setattr(sys, "argv", ["", "--backends", "jax", "--only", "accumulation", "peak-memory"])
