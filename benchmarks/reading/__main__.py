@@ -90,7 +90,9 @@ def main():
         report(result, case)
         where = f"{arguments.fit}-{arguments.step}" if arguments.fit else "alone"
         where += f"-{arguments.torch_threads}" if arguments.torch_threads else ""
-        (ROOT / f"result.{where}.{name}.json").write_text(json.dumps(result))
+        # The tables need every contender.
+        if not arguments.only:
+            (ROOT / f"result.{where}.{name}.json").write_text(json.dumps(result))
 
 
 main()
