@@ -1,5 +1,6 @@
 """Making the shards of many files agree on one sample shape and one dtype."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +9,9 @@ import numpy as np
 from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.base.errors import DataError
 from keras_bigdata.formats.csv import ColumnShard
-from keras_bigdata.formats.dtypes import native_dtype, promoted
+from keras_bigdata.formats.dtypes import is_opaque, native_dtype, promoted
 from keras_bigdata.formats.shard import MemoryShard, Shard
+from keras_bigdata.formats.sliced import SlicedShard
 from keras_bigdata.formats.strided import ContiguousShard
 
 
@@ -33,7 +35,7 @@ def concatenate(shards: Sequence[Shard], astype: Any = None) -> DiskArray:
         dtype = np.dtype(object)
     else:
         dtype = cast_dtype(filled, astype)
-        shards = [_parsed(shard, dtype) for shard in shards]
+        shards = [_parsed(_told_of_cast(shard, dtype), dtype) for shard in shards]
     empty = np.empty((0, *first.shape[1:]), dtype)
     return DiskArray(
         [shard if len(shard) else MemoryShard(empty, shard.path) for shard in shards], dtype=dtype
@@ -65,6 +67,11 @@ def cast_dtype(shards: Sequence[Shard], astype: Any) -> np.dtype:
     dtype = np.dtype(astype)
     for stored, shard in {shard.dtype: shard for shard in shards}.items():
         where = shard.path or "The array"
+        if is_opaque(stored) and dtype.kind not in "OS" and not is_opaque(dtype):
+            raise DataError(
+                f"{where} holds {stored}: bytes of no stated type, as numpy and h5py save bfloat16 and float8. "
+                "Say which with dtype=, such as dtype='bfloat16'."
+            )
         if not np.can_cast(stored, astype, "unsafe") or (stored.kind == "c" and dtype.kind in "iuf"):
             raise DataError(
                 f"{where} holds {stored}, which cannot become astype={dtype}. Pick a field with "
@@ -75,6 +82,13 @@ def cast_dtype(shards: Sequence[Shard], astype: Any) -> np.dtype:
                 raise DataError(f"{where} holds strings of any length. Give astype a width, such as 'U32'.")
             dtype = np.promote_types(dtype, np.empty(0, stored).astype(astype).dtype)
     return native_dtype(dtype)
+
+
+def _told_of_cast(shard: Shard, dtype: np.dtype) -> Shard:
+    if isinstance(shard, SlicedShard) or shard.as_stored() is not shard:
+        shard = copy.copy(shard)
+        shard.cast = dtype
+    return shard
 
 
 def _is_ragged(shard: Shard) -> bool:

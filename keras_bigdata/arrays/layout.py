@@ -1,13 +1,14 @@
 """Shards laid end to end: where each row lies, what it costs, and the one reader for all formats."""
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from keras_bigdata.base.rows import runs_of
+from keras_bigdata.base.rows import Rows, rows_before, runs_of
 from keras_bigdata.formats.shard import Box, MemoryShard, Shard
 from keras_bigdata.formats.strided import ContiguousShard
 from keras_bigdata.storage.cache import NO_CACHE, BlockCache
@@ -68,6 +69,23 @@ class Layout:
             return f"{len(self.files):,} files, {self.files[0]} to {self.files[-1]}"
         return self.files[0] if self.files else "memory"
 
+    @property
+    def stored(self) -> "Layout":
+        """The same rows before they are unpacked; for most arrays, this layout itself.
+
+        The order that a seed gives and a saved state rest on these, so neither depends on `decode`.
+        """
+        return self._packed or self
+
+    @cached_property
+    def _packed(self) -> "Layout | None":
+        shards = [shard.as_stored() for shard in self.shards]
+        if all(map(operator.is_, shards, self.shards)):
+            return None
+        casts = {shard.cast for shard in self.shards if shard.cast is not None and self.dtype != object}
+        dtypes = casts or {shard.dtype for shard in shards if len(shard)} or {shards[0].dtype}
+        return Layout(shards, np.result_type(*dtypes))
+
     # What they cost
 
     @cached_property
@@ -78,19 +96,19 @@ class Layout:
 
     @cached_property
     def cached_row_bytes(self) -> int:
-        """What each row adds to a cache."""
-        return self.row_bytes
+        """What each row adds to a cache, which holds it as it is stored."""
+        return self.stored.row_bytes
 
     @cached_property
     def block_bytes(self) -> int:
         """The decoded size of the largest block; 0 where each row can be decoded by itself."""
         rows = (min(shard.block_rows, len(shard)) for shard in self.shards if shard.block_rows > 1)
-        return max(rows, default=0) * self.row_bytes
+        return max(rows, default=0) * self.stored.row_bytes
 
     @cached_property
     def cheap_rows(self) -> bool:
         """Whether a row by itself costs about its own size: no block to decode, and no read that is too small."""
-        return not self.block_bytes and all(self.row_bytes >= source.read_size for source in self.sources)
+        return not self.block_bytes and all(self.stored.row_bytes >= each.read_size for each in self.sources)
 
     # Reading
 
@@ -171,10 +189,15 @@ class Layout:
             yield shard, inside, slice(done, done + len(inside))
             done += len(inside)
 
-    def check(self) -> None:
-        """Raise DataError if a file has changed since it was opened."""
-        for source in self.sources:
-            source.check()
+    def check(self, rows: Rows | None = None) -> None:
+        """Raise DataError if a file has changed since it was opened: any, or one that holds the ascending `rows`."""
+        for shard in self.shards if rows is None else self.shards_with(rows):
+            if shard.source is not None:
+                shard.source.check()
+
+    def shards_with(self, rows: Rows) -> list[Shard]:
+        """The shards that hold any of the ascending `rows`, of which there is at least one."""
+        return [self.shards[number] for number in np.flatnonzero(np.diff(rows_before(rows, self.starts)))]
 
     def close(self) -> None:
         self.__dict__.pop("row_table", None)

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from keras_bigdata.base.errors import DataError, listed
+from keras_bigdata.formats.array_like import ArrayLike
 from keras_bigdata.formats.container import StoredArray
+from keras_bigdata.formats.dtypes import as_dtype
 from keras_bigdata.formats.hdf5.live import live_array, live_member
 from keras_bigdata.formats.mapped import numpy_array
 from keras_bigdata.formats.registry import data_suffixes
-from keras_bigdata.formats.sliced import ArrayLike
 from keras_bigdata.storage.locations import is_file, is_folder
 
 
-def pick_object(source: Any, key: str | None) -> tuple[StoredArray, tuple[str, ...]]:
+def pick_object(source: Any, key: str | None, *, decode: bool = True) -> tuple[StoredArray, tuple[str, ...]]:
     """A stored array for `source`, and the fields that `key` picks from its rows."""
     h5py = sys.modules.get("h5py")
     if h5py and isinstance(source, h5py.Group):
@@ -28,10 +29,10 @@ def pick_object(source: Any, key: str | None) -> tuple[StoredArray, tuple[str, .
                 f"The table has no column {key!r}. Its columns are {listed(list(source.columns))}."
             )
         source, key = source[key], None
-    return _stored_array(source), tuple(filter(None, (key or "").split("/")))
+    return _stored_array(source, decode), tuple(filter(None, (key or "").split("/")))
 
 
-def _stored_array(source: Any) -> StoredArray:
+def _stored_array(source: Any, decode: bool) -> StoredArray:
     library = type(source).__module__.partition(".")[0]
     h5py = sys.modules.get("h5py")
     if h5py and isinstance(source, h5py.Dataset):
@@ -41,7 +42,10 @@ def _stored_array(source: Any) -> StoredArray:
     elif library in ("pandas", "polars"):
         source = source.to_numpy()
     elif hasattr(source, "detach") and hasattr(source, "cpu"):
-        source = source.detach().cpu().numpy()
+        source = _from_torch(source.detach().cpu())
+    elif library == "scipy" and getattr(source, "format", "csr") not in ("csr", "csc") and source.ndim == 2:
+        # The other sparse formats cannot be sliced, or only slowly.
+        source = source.tocsr()
     elif library in ("jax", "jaxlib", "tensorflow") and hasattr(source, "__array__"):
         source = np.asarray(source)
     if isinstance(source, np.ma.MaskedArray) and np.ma.is_masked(source):
@@ -60,7 +64,18 @@ def _stored_array(source: Any) -> StoredArray:
             f"A {type(source).__name__} is not an array of samples. Give a path, a glob, a list of paths, or "
             "anything with a length that can be sliced."
         )
-    return ArrayLike(source)
+    return ArrayLike(source, decode=decode)
+
+
+def _from_torch(tensor: Any) -> np.ndarray:
+    name = str(tensor.dtype).removeprefix("torch.")
+    if not name.startswith(("bfloat", "float8_")):
+        return np.asarray(tensor.numpy())
+    # torch exports no type that numpy lacks, so the bits go as integers.
+    torch = sys.modules["torch"]
+    return np.asarray(tensor.view(torch.int16 if name == "bfloat16" else torch.int8).numpy()).view(
+        as_dtype(name)
+    )
 
 
 def _from_list(values: Sequence[Any]) -> np.ndarray:
@@ -81,7 +96,13 @@ def ragged_rows(values: Sequence[Any]) -> np.ndarray:
     """Lists of any lengths as an object array of arrays with one dtype."""
     rows = np.empty(len(values), object)
     for place, value in enumerate(values):
-        rows[place] = np.array(value)
+        try:
+            rows[place] = np.array(value)
+        except ValueError:
+            raise DataError(
+                f"Item {place:,} of the list has parts of different shapes. If it is a sample and its label, "
+                "give them apart: x, y = map(np.stack, zip(*pairs))."
+            ) from None
     # An empty list would be float64, and turn the whole of its batch to floats.
     dtype = np.result_type(*{row.dtype for row in rows if row.size} or {float})
     for place, row in enumerate(rows):

@@ -16,10 +16,10 @@ from keras_bigdata.arrays.objects import are_labels, pick_object
 from keras_bigdata.arrays.request import KeyOpener, Request, known_keys
 from keras_bigdata.base.errors import DataError
 from keras_bigdata.formats.container import StoredArray
-from keras_bigdata.formats.dtypes import holds
+from keras_bigdata.formats.dtypes import as_dtype, holds
 from keras_bigdata.formats.registry import lister
 from keras_bigdata.formats.stack import StackShard
-from keras_bigdata.storage.locations import is_folder, is_path, natural_key, open_source
+from keras_bigdata.storage.locations import is_folder, is_path, natural_key, open_source, watched, watching
 from keras_bigdata.storage.source import ByteSource
 
 
@@ -33,6 +33,8 @@ def open_array(
     astype: DTypeLike | None = None,
     sample_axis: int = 0,
     stack: bool = False,
+    decode: bool = True,
+    watch: bool = True,
 ) -> DiskArray:
     """Open one or many files as one lazy array. The format comes from their content.
 
@@ -51,6 +53,9 @@ def open_array(
         sample_axis: The stored axis that counts the samples: -1 for MATLAB v7.3.
         stack: Each file, or each key that the pattern `key` matches, is one sample. Only the first is
             opened now; a bad one is named when it is reached.
+        decode: Unpack each file by its netCDF attributes (`scale_factor`, `add_offset`, `_FillValue`,
+            `missing_value`, `_Unsigned`), with NaN for what is missing. False gives the stored values.
+        watch: Raise if a file changes while it is in use. False is for a drive whose times cannot be trusted.
 
     Raises:
         DataError: A file is missing, damaged or not what the arguments say.
@@ -64,15 +69,24 @@ def open_array(
     if stack and sample_axis:
         raise ValueError("With stack=True each file or key is one sample, so leave sample_axis out.")
     sizes: Any = shape if shape is None or isinstance(shape, Sequence | np.ndarray) else [shape]
-    request = Request(
-        key, dtype, None if sizes is None else tuple(sizes), offset, operator.index(sample_axis)
-    )
-    source = _as_paths(source, stack)
+    sizes = None if sizes is None else tuple(sizes)
+    dtype, astype = (None if each is None else as_dtype(each) for each in (dtype, astype))
+    with watching(watch):
+        request = Request(key, dtype, sizes, offset, operator.index(sample_axis), decode, watched())
+        return open_request(source, request, astype, stack)
+
+
+def open_request(source: Any, request: Request, astype: Any, stack: bool) -> DiskArray:
+    """`open_array`, once its arguments are checked."""
+    key, sample_axis = request.key, request.sample_axis
+    source = as_paths(source, stack)
     if is_path(source) or _is_paths(source):
         paths = lister().expand(source)
         return _stacked(paths, request, astype) if stack else _concatenated(paths, request, astype)
     if stack:
         raise ValueError("stack=True makes a sample of each file or key, so it needs paths, not an array.")
+    if isinstance(source, DiskArray) and not request.decode and source.layout.stored is not source.layout:
+        source = DiskArray(source.layout.stored)
     if isinstance(source, DiskArray) and (key, sample_axis) == (None, 0):
         request.check(StoredArray(source.layout.where(), "", source.shape, source.dtype), ())
         if astype is None:
@@ -80,10 +94,10 @@ def open_array(
         exact = all(holds(source.dtype, p.dtype) and p.dtype.kind in "biufc" for p in source.layout.shards)
         if type(source.layout) is Layout and exact:
             return concatenate(source.layout.shards, astype)
-    return _from_stored([pick_object(source, key)], request, astype)
+    return _from_stored([pick_object(source, key, decode=request.decode)], request, astype)
 
 
-def _as_paths(source: Any, stack: bool) -> Any:
+def as_paths(source: Any, stack: bool = False) -> Any:
     """`source` as a path or a list of paths, where it stands for files."""
     if isinstance(source, np.lib.npyio.NpzFile) and is_path(name := getattr(source.fid, "name", None)):
         return name
@@ -118,12 +132,12 @@ def _from_stored(
 ) -> DiskArray:
     # Each shard is made while its file is still open.
     opened = [
-        (stored_array, names, stored_array.shard(request.sample_axis, names)) for stored_array, names in found
+        (stored_array, names, request.shard(stored_array, request.sample_axis, names))
+        for stored_array, names in found
     ]
     shards = [shard for *_, shard in opened]
     total = sum(map(len, shards))
     for stored_array, names, shard in opened:
-        shard.path = shard.path or None
         if len(shard) or not total:
             request.check(stored_array, names, total)
     return concatenate(shards, astype)

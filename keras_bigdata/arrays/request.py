@@ -1,6 +1,7 @@
 """What `open_array` was asked for, applied to one file."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -9,10 +10,12 @@ import numpy as np
 
 from keras_bigdata.base.errors import DataError, listed
 from keras_bigdata.formats.container import Container, RawLayout, StoredArray, pick
-from keras_bigdata.formats.dtypes import native_dtype
+from keras_bigdata.formats.dtypes import is_extension, is_opaque, native_dtype
+from keras_bigdata.formats.impostors import SPARSE_PARTS, sparse_problem
+from keras_bigdata.formats.packing import Packing, packing_of
 from keras_bigdata.formats.registry import identify
 from keras_bigdata.formats.shard import Shard
-from keras_bigdata.storage.locations import natural_key
+from keras_bigdata.storage.locations import natural_key, watching
 from keras_bigdata.storage.source import ByteSource
 
 # With more keys than this, nobody means "the only array", and looking at each would take long.
@@ -26,10 +29,16 @@ class Request:
     shape: tuple[int, ...] | None = None
     offset: int = 0
     sample_axis: int = 0
+    decode: bool = True
+    watch: bool = True
+    #: Files that the caller has opened already, by path.
+    opened: Mapping[str, Container] = field(default_factory=dict)
     #: Relative paths mean the same after a change of folder, and in another process.
     folder: str = field(default_factory=os.getcwd)
 
     def container(self, location: str | ByteSource) -> Container:
+        if isinstance(location, str) and location in self.opened:
+            return self.opened[location]
         found, container = identify(
             location, RawLayout(self.dtype, self.shape, self.offset, self.sample_axis)
         )
@@ -47,11 +56,15 @@ class Request:
                 raise DataError(f"{path} {problem}. Its keys are {known_keys(container)}.")
             return pick(container, self.key, path)
         except DataError as error:
-            if self.matching_keys(container):
-                raise DataError(
-                    f"{error} To take each key that it matches as a sample, pass stack=True."
-                ) from None
-            raise
+            if self.key is None and any(all(name in container for name in parts) for parts in SPARSE_PARTS):
+                raise DataError(sparse_problem(path)) from None
+            if not (keys := self.matching_keys(container)):
+                raise
+            if _could_be_samples(container, keys):
+                remedy = "To take each key that it matches as a sample, pass stack=True."
+            else:
+                remedy = f"It stands for arrays of different kinds: give one of them, such as {keys[0]!r}."
+            raise DataError(f"{error} {remedy}") from None
 
     def _leads_somewhere(self, container: Container) -> bool:
         if self.key is None:
@@ -68,17 +81,37 @@ class Request:
 
     def sample_of_file(self, path: str) -> Shard:
         location = path if self.folder == os.getcwd() else os.path.join(self.folder, path)
-        return self.sample(*self.pick(self.container(location), path))
+        with watching(self.watch):
+            return self.sample(*self.pick(self.container(location), path))
+
+    def shard(self, stored_array: StoredArray, axis: int | None, names: tuple[str, ...]) -> Shard:
+        """The rows along `axis`, with the values that the stored ones stand for."""
+        shard = stored_array.shard(axis, names)
+        shard.path = shard.path or None
+        if self._names_type_of(shard.dtype):
+            return Packing(np.dtype(self.dtype), np.dtype(self.dtype)).applied_to(shard)
+        packing = (
+            packing_of(stored_array.attributes, stored_array.dtype, stored_array.label)
+            if self.decode
+            else None
+        )
+        return shard if packing is None else packing.applied_to(shard)
+
+    def _names_type_of(self, stored: np.dtype) -> bool:
+        """numpy and h5py save bfloat16 and float8 as bytes of no type, so only `dtype` can say what they are."""
+        if self.dtype is None or not is_opaque(stored):
+            return False
+        return is_extension(np.dtype(self.dtype)) and np.dtype(self.dtype).itemsize == stored.itemsize
 
     def sample(self, stored_array: StoredArray, names: tuple[str, ...] = ()) -> Shard:
-        shard = stored_array.shard(None, names)
+        shard = self.shard(stored_array, None, names)
         self.check(stored_array, names)
         return shard
 
     def check(self, stored_array: StoredArray, names: tuple[str, ...], total: int | None = None) -> None:
         """Compare dtype, shape and offset with a header. `total` is the count of samples in all the files."""
         element = stored_array.field_dtype(names)
-        if self.dtype is not None:
+        if self.dtype is not None and not self._names_type_of(element.base):
             asked = np.dtype(self.dtype)
             unsized = not asked.itemsize and asked.kind == element.base.kind
             if native_dtype(asked.base) != native_dtype(element.base) and not unsized:
@@ -117,6 +150,10 @@ class KeyOpener:
         return {**self.__dict__, "container": None}
 
     def __call__(self, key: str) -> Shard:
+        with watching(self.request.watch):
+            return self._sample(key)
+
+    def _sample(self, key: str) -> Shard:
         if self.container is None:
             self.container = self.request.container(self.location)
         try:
@@ -126,6 +163,12 @@ class KeyOpener:
                 f"{key!r} in {self.path} is not an array. Give a pattern that matches only the samples."
             ) from None
         return self.request.sample(stored_array)
+
+
+def _could_be_samples(container: Container, keys: list[str]) -> bool:
+    """Whether the first of these arrays are alike but for their lengths, unlike a group of data and its labels."""
+    arrays = [container[key] for key in keys[:10] if key in container]
+    return len({(each.dtype.kind, len(each.shape), each.shape[1:]) for each in arrays}) <= 1
 
 
 def _first_keys(container: Container) -> list[str]:

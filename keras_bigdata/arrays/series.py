@@ -1,5 +1,6 @@
 """Sliding windows over a time series, as lazy arrays."""
 
+import copy
 import math
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,6 +14,7 @@ from keras_bigdata.arrays.opening import as_array
 from keras_bigdata.arrays.pairing import align
 from keras_bigdata.base.arguments import whole
 from keras_bigdata.base.errors import DataError
+from keras_bigdata.base.rows import Rows
 from keras_bigdata.formats.shard import Box, Shard, as_slices
 from keras_bigdata.formats.strided import ContiguousShard
 from keras_bigdata.storage.cache import NO_CACHE, BlockCache
@@ -95,6 +97,13 @@ class _WindowShard(Shard):
             times = range(first, first + self.length)[as_slices(box)[1]]
             self.series.read_box((times, *box[2:]), window, cache)
 
+    def as_stored(self) -> Shard:
+        if self.series.stored is self.series:
+            return self
+        other = copy.copy(self)
+        other.series, other.dtype = self.series.stored, self.series.stored.dtype
+        return other
+
     def gather(self, firsts: np.ndarray, out: np.ndarray, cache: BlockCache) -> None:
         """Fill `out` with the windows that start at these rows of the series."""
         rows = (firsts[:, None] + np.arange(self.length)).reshape(-1)
@@ -169,15 +178,21 @@ class _WindowLayout(Layout):
     @cached_property
     def cached_row_bytes(self) -> int:
         """An overlapping window adds `stride` rows to the cache, and a block's last windows as many again."""
-        added = self._like.stride * self._like.series.row_bytes
-        return self.row_bytes if self.row_bytes <= added and not self.block_bytes else 2 * added
+        added, whole = self._like.stride * self._like.series.stored.row_bytes, self.stored.row_bytes
+        return whole if whole <= added and not self.block_bytes else 2 * added
 
     @cached_property
     def block_bytes(self) -> int:
         return self._like.series.block_bytes
 
-    def check(self) -> None:
-        self._like.series.check()
+    def check(self, rows: Rows | None = None) -> None:
+        series = self._like.series
+        if rows is None or len(series.shards) != len(self.shards):
+            series.check()
+        else:
+            series.check(
+                np.array([each.first for each in self.shards_with(rows) if isinstance(each, _WindowShard)])
+            )
 
     def close(self) -> None:
         self.__dict__.pop("_ranges", None)

@@ -30,8 +30,8 @@ def leaves(nest: Any) -> list[Any]:
 
 def name_leaves(nest: Any, name: str, found: dict[str, Any]) -> Any:
     """`nest` with each leaf replaced by a name such as "x['audio']", under which it is put in `found`."""
-    # An open HDF5 file and an .npz archive are mappings too, but they are sources.
-    keyed = isinstance(nest, Mapping) and not hasattr(nest, "close") and not hasattr(nest, "attrs")
+    # An open HDF5 file, an .npz archive and scipy's DOK matrix are mappings too, but they are sources.
+    keyed = isinstance(nest, Mapping) and not any(hasattr(nest, name) for name in ("close", "attrs", "tocsr"))
     if not (keyed or isinstance(nest, tuple)):
         found[name] = nest
         return name

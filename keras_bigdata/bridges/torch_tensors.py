@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from keras_bigdata.base.errors import require
+from keras_bigdata.formats.dtypes import is_extension
 
 if TYPE_CHECKING:
     import torch
@@ -21,8 +22,9 @@ def tensor(leaf: Any) -> Any:
     if not isinstance(leaf, np.ndarray | np.generic):
         return leaf
     array = np.asarray(leaf)
-    if array.dtype.name == "bfloat16":
-        return tensor(array.view(np.int16)).view(torch.bfloat16)
+    if is_extension(array.dtype):
+        bits, dtype = array.view(f"i{array.itemsize}"), getattr(torch, array.dtype.name, None)
+        return tensor(bits).view(dtype) if dtype is not None and dtype.is_floating_point else leaf
     if array.dtype.kind not in "biufc" or array.dtype.char in "gG":
         return leaf
     if not (array.flags.writeable and array.dtype.isnative) or any(step < 0 for step in array.strides):

@@ -15,6 +15,7 @@ from keras_bigdata.cli.datasets import Dataset, find_datasets, noting_warnings, 
 from keras_bigdata.cli.display import Display, counted, printable
 from keras_bigdata.data.labels import BadLabel, classes_of
 from keras_bigdata.data.padding import as_uneven
+from keras_bigdata.formats.dtypes import is_extension
 from keras_bigdata.formats.shard import Shard
 from keras_bigdata.storage.retries import without_pauses
 
@@ -46,7 +47,7 @@ class _Check:
         self.dataset, self.key = dataset, key
         self.errors: list[str] = []
         self.unreadable: list[dict[str, Any]] = []
-        self.nan, self.inf, self.classes = NonFinite(np.isnan), NonFinite(np.isinf), Classes()
+        self.nan, self.inf, self.fill, self.classes = BadValues(), BadValues(), BadValues(), Classes()
         self.probes = 0
 
     def run(self, uneven: bool) -> dict[str, Any]:
@@ -61,7 +62,7 @@ class _Check:
         for path, error in self.dataset.failed_checksums(self.key):
             if not any(path in known for known in self.errors):
                 self.errors.append(str(error))
-        counts = {"nan": self.nan.report, "inf": self.inf.report}
+        counts = {"nan": self.nan.report, "inf": self.inf.report, "fill": self.fill.report}
         faults = self.errors, warnings, self.unreadable, *(count["values"] for count in counts.values())
         return {
             **{"key": self.key, "ok": not any(faults), "rows": rows, "errors": self.errors},
@@ -111,8 +112,10 @@ class _Check:
                 self._read_stretch(shard, start, middle, dtype)
                 self._read_stretch(shard, middle, stop, dtype)
             return
-        for found in (self.nan, self.inf):
-            found.add(rows, lambda row: shard.locate(start + row))
+        for found, test in ((self.nan, np.isnan), (self.inf, np.isinf)):
+            found.add(rows, "fc", test, shard, start)
+        if shard.fill_values:
+            self.fill.add(rows, "iuf", lambda values: np.isin(values, shard.fill_values), shard, start)
         self.classes.add(rows)
 
     def _lost(self, shard: Shard, start: int, stop: int, error: DataError) -> None:
@@ -155,7 +158,8 @@ def _show_details(display: Display, array: dict[str, Any]) -> None:
     display.notes(errors[:_SHOWN], array["warnings"][:_SHOWN])
     if len(errors) > _SHOWN:
         display.line(f"  and {counted(len(errors) - _SHOWN, 'more error')}: see --json", "red")
-    for kind, found in (("NaN", array["nan"]), ("inf", array["inf"])):
+    fills = counted(array["fill"]["values"], "fill value")
+    for kind, found in (("NaN", array["nan"]), ("inf", array["inf"]), (fills, array["fill"])):
         files: dict[str, list[str]] = {}
         for place in found["first_rows"][:_SHOWN]:
             files.setdefault(place["file"], []).append(str(place["row"]))
@@ -173,40 +177,38 @@ def _show_details(display: Display, array: dict[str, Any]) -> None:
 ROWS_LISTED = 100
 _MOST_CLASSES = 50_000
 
-Locate = Callable[[int], tuple[str | None, int]]
 
+class BadValues:
+    """Counts the values that fail a test, and keeps the first rows that have one."""
 
-class NonFinite:
-    """Counts the values for which `test` holds, and keeps the first rows that have one."""
-
-    def __init__(self, test: Callable[[np.ndarray], np.ndarray]) -> None:
-        self._test = test
+    def __init__(self) -> None:
         self.report: dict[str, Any] = {"values": 0, "rows": 0, "first_rows": []}
 
-    def add(self, rows: np.ndarray, locate: Locate) -> None:
+    def add(self, rows: np.ndarray, kinds: str, is_bad: Callable[..., Any], shard: Shard, start: int) -> None:
+        """Test the values of these dtype `kinds` in `rows`, which are those of `shard` from `start` on."""
         counts = np.zeros(len(rows), np.int64)
-        for where, values in _floats(rows):
-            if (found := self._test(values)).any():
+        for where, values in _numbers(rows, kinds):
+            if (found := is_bad(values)).any():
                 counts[where] += found.reshape(len(values), -1).sum(axis=1)
         bad, listed = np.flatnonzero(counts), self.report["first_rows"]
         self.report["values"] += int(counts.sum())
         self.report["rows"] += len(bad)
         for row in bad[: ROWS_LISTED - len(listed)].tolist():
-            listed.append(dict(zip(("file", "row"), locate(row), strict=True)))
+            listed.append(dict(zip(("file", "row"), shard.locate(start + row), strict=True)))
 
 
-def _floats(rows: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
-    """The floating-point parts of some rows, with the rows that each part belongs to."""
+def _numbers(rows: np.ndarray, kinds: str) -> Iterator[tuple[slice, np.ndarray]]:
+    """The parts of some rows that are of these dtype `kinds`, with the rows that each part belongs to."""
     if rows.dtype.names:
         for name in rows.dtype.names:
-            yield from _floats(rows[name])
-    elif rows.dtype.kind in "fc":
+            yield from _numbers(rows[name], kinds)
+    elif rows.dtype.kind in kinds or is_extension(rows.dtype):
         yield slice(None), rows
     elif rows.dtype.hasobject:
         for at, item in enumerate(rows.reshape(-1)):
             if isinstance(item, np.ndarray):
                 row = at * len(rows) // rows.size
-                yield from ((slice(row, row + 1), values) for _, values in _floats(item[None]))
+                yield from ((slice(row, row + 1), values) for _, values in _numbers(item[None], kinds))
 
 
 class Classes:

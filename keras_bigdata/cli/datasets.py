@@ -8,10 +8,12 @@ import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any
 
 from keras_bigdata.arrays.disk_array import DiskArray
-from keras_bigdata.arrays.opening import open_array
+from keras_bigdata.arrays.opening import open_request
+from keras_bigdata.arrays.request import Request
 from keras_bigdata.base.errors import DataError
 from keras_bigdata.formats.container import Container, Format, RawLayout, StoredArray, pick
 from keras_bigdata.formats.registry import data_suffixes, identify, lister
@@ -22,6 +24,8 @@ _DEFAULTS = {"dtype": None, "shape": None, "offset": 0, "astype": None, "sample_
 _MOST_COMPARED = 200
 # This many keys that differ only in a number are taken for one sample each.
 _FEWEST_STACKED = 50
+# With more keys than this, every file stays parsed, and not only the first.
+_MOST_KEYS_REPARSED = 16
 
 
 def options_of(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -53,14 +57,18 @@ class Dataset:
         self.problem: str | None = None
         self._stacked: dict[str, str] = {}
         self.stored_keys: list[str] = []
+        self._opened: dict[str, Container] = {}
+        self._raw = RawLayout(options.get("dtype"), offset=options.get("offset", 0))
         for path in files:
             try:
-                self.format, self.container = identify(path, RawLayout(options.get("dtype")))
+                self.format, self.container = identify(path, self._raw)
                 self.stored_keys = self.container.all_keys()
             except DataError as error:
                 self.problem = self.problem or str(error)
                 continue
             self.problem = None
+            if self.has_header:
+                self._opened[path] = self.container
             if not self.stored_keys:
                 self.problem = f"{path} holds no array. Check that it is the right file."
             break
@@ -111,7 +119,7 @@ class Dataset:
         if any(each.problem for each in arrays) or len({(each.shape, each.dtype) for each in arrays}) > 1:
             return False
         with suppress(DataError), noting_warnings([]):
-            return len(open_array(self.files, pattern, stack=True)) == len(run)
+            return len(self._open(self.files, pattern, {"stack": True})) == len(run)
         return False
 
     def stored_array(self, key: str) -> StoredArray | None:
@@ -130,13 +138,29 @@ class Dataset:
         return {**self.options, "stack": True} if key in self._stacked else self.options
 
     def open(self, key: str, files: list[str] | None = None) -> DiskArray:
-        return open_array(files or self.files, key or None, **self.options_for(key))
+        return self._open(files or self.files, key, self.options_for(key))
+
+    def _open(self, files: list[str], key: str, options: dict[str, Any]) -> DiskArray:
+        """As `open_array`, but without parsing a pickle or a table again for each of its keys."""
+        described = {name: value for name, value in options.items() if name not in ("astype", "stack")}
+        request = Request(key or None, **described, opened=self._containers)
+        return open_request(files, request, options.get("astype"), options.get("stack", False))
+
+    @cached_property
+    def _containers(self) -> dict[str, Container]:
+        """The files that stay parsed, by path. One that does not open is reported by the read that needs it."""
+        many = len(self.stored_keys) > _MOST_KEYS_REPARSED and not self.options.get("stack")
+        for path in self.files if many else ():
+            with suppress(DataError):
+                if path not in self._opened and (found := identify(path, self._raw))[0].has_header:
+                    self._opened[path] = found[1]
+        return self._opened
 
     def failed_checksums(self, key: str) -> Iterator[tuple[str, DataError]]:
         """The files in which a checksum that reading `key` never meets does not match."""
         for path in self.files if self.format and self.format.has_checksums else ():
             try:
-                identify(path, RawLayout(self.options.get("dtype")))[1].verify(key)
+                (self._containers.get(path) or identify(path, self._raw)[1]).verify(key)
             except DataError as error:
                 yield path, error
 

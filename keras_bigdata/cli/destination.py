@@ -1,8 +1,12 @@
 """Where `repack` writes: never on a source, never over anything unasked, and whole or not at all."""
 
+import glob
 import os
 import secrets
 import shutil
+import signal
+import sys
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -52,18 +56,34 @@ class Destination:
         if needed > (free := shutil.disk_usage(folder).free):
             raise DataError(
                 f"Writing {self.name} may take {format_bytes(needed)}, and {folder} has {format_bytes(free)} "
-                "free. Make room, choose another drive, or pick fewer arrays with --key."
+                f"free. Make room, choose another drive, or pick fewer arrays with --key. {self.leftovers()}".strip()
             )
+
+    def leftovers(self) -> str:
+        """A sentence on the drafts of other runs, or "". One may still be running, on any machine, so they stay."""
+        pattern = f".{glob.escape(self.path.name)}.{'[0-9a-f]' * 8}"
+        found = sorted(
+            str(each) for end in ("partial", "old") for each in self.path.parent.glob(f"{pattern}.{end}")
+        )
+        if not found:
+            return ""
+        return f"Another repack left {', '.join(found)}. Unless it is still running, delete that to free its room."
 
     @contextmanager
     def draft(self) -> Iterator[Path]:
         """A hidden file or folder, which takes the destination's place if the block ends without an error."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        if self.is_hdf5:
-            with replacing(self.path) as file:
-                yield file
-                self.require_vacant()
-            return
+        with _sigterm_as_exit(), self._draft_file() if self.is_hdf5 else self._draft_folder() as draft:
+            yield draft
+
+    @contextmanager
+    def _draft_file(self) -> Iterator[Path]:
+        with replacing(self.path) as file:
+            yield file
+            self.require_vacant()
+
+    @contextmanager
+    def _draft_folder(self) -> Iterator[Path]:
         folder = self.path.with_name(f".{self.path.name}.{secrets.token_hex(4)}.partial")
         folder.mkdir()
         try:
@@ -87,3 +107,16 @@ class Destination:
             raise
         sync(self.path.parent)
         shutil.rmtree(old, ignore_errors=True)
+
+
+@contextmanager
+def _sigterm_as_exit() -> Iterator[None]:
+    """Left to itself, SIGTERM ends Python without running the code that removes a draft."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -11,6 +11,7 @@ from keras_bigdata.base.arguments import format_bytes
 from keras_bigdata.base.errors import DataError
 from keras_bigdata.cli.datasets import Dataset, find_datasets, noting_warnings, options_of
 from keras_bigdata.cli.display import Display, counted
+from keras_bigdata.formats.container import StoredArray
 from keras_bigdata.loading.loader import Loader
 from keras_bigdata.loading.pipeline import pipeline_of
 from keras_bigdata.order.window_shuffle import WindowShuffle
@@ -41,6 +42,7 @@ def _describe(dataset: Dataset, key: str, memory: int) -> dict[str, Any]:
         "compression": stored_array and stored_array.compression,
         **dict.fromkeys(("bytes", "shuffle", "python", "error")),
         "warnings": [],
+        "notes": [],
     }
     if dataset.is_single_value(key):
         return report
@@ -51,11 +53,32 @@ def _describe(dataset: Dataset, key: str, memory: int) -> dict[str, Any]:
                     shape=array.shape, dtype=str(array.dtype), bytes=len(array) * array.layout.row_bytes
                 )
                 report.update(shuffle=_shuffle(array, memory), python=_python(dataset, key))
+                if stored_array is not None:
+                    report["notes"] = _notes(stored_array, array, dataset.options.get("sample_axis", 0))
         except DataError as error:
             report["error"] = str(error)
             if not dataset.has_header:
                 report["error"] += " Here they are --dtype and --shape."
     return report
+
+
+def _notes(stored_array: StoredArray, array: DiskArray, sample_axis: int) -> list[str]:
+    """Where the array is not what the file's own program, or a look at its bytes, would show."""
+    notes = []
+    if array.layout.stored is not array.layout and stored_array.attributes:
+        notes.append(
+            f"stored as {stored_array.dtype}, and unpacked by its {', '.join(stored_array.attributes)}; "
+            "decode=False gives the stored values"
+        )
+    shape = stored_array.shape
+    if stored_array.reversed_axes and len(shape) > 1:
+        note = f"MATLAB's size is {'x'.join(map(str, shape[::-1]))}, and the file has the axes reversed"
+        if sample_axis % len(shape) != len(shape) - 1:
+            note += "; if MATLAB's first axis counts the samples, pass sample_axis=-1"
+        if len(shape) > 2:
+            note += "; a sample's axes stay reversed, so transpose it in a transform to get MATLAB's order"
+        notes.append(note)
+    return notes
 
 
 def _shuffle(array: DiskArray, memory: int) -> dict[str, Any] | None:
@@ -68,9 +91,9 @@ def _shuffle(array: DiskArray, memory: int) -> dict[str, Any] | None:
     report = {"kind": plan.shuffle.kind, "row_bytes": row_bytes}
     if not isinstance(plan, WindowShuffle):
         return {**report, "cost": f"full shuffle; a sample is one read of {format_bytes(row_bytes)}"}
-    block_rows = array.layout.block_bytes // row_bytes
+    block_rows = array.layout.block_bytes // max(array.layout.cached_row_bytes, 1)
     mixed = f"{plan.width:,} of {plan.blocks:,} blocks" if plan.width < plan.blocks else "all rows"
-    cost = f"window shuffle over {mixed} at a time, in {format_bytes(plan.most_rows * row_bytes)}; "
+    cost = f"window shuffle over {mixed} at a time, in {format_bytes(plan.most_rows * array.layout.cached_row_bytes)}; "
     cost += f"a sample alone costs a block of {counted(block_rows, 'row')}, decoded once a pass"
     blocks = {"block_rows": block_rows, "blocks": plan.blocks, "blocks_mixed": plan.width}
     return {**report, **blocks, "window_bytes": plan.shuffle.window, "cost": cost}
@@ -103,6 +126,8 @@ def show(report: dict[str, Any]) -> None:
                 display.line(f"  {array['python']}", "cyan")
             if array["shuffle"]:
                 display.line(f"    {array['shuffle']['cost']}")
+            for note in array["notes"]:
+                display.line(f"    {note}")
         if more := len(dataset["arrays"]) - len(arrays):
             display.line(f"  and {counted(more, 'more array')}: see --json, or pick one with --key")
         display.notes([dataset["error"]])

@@ -105,10 +105,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _dtype(text: str) -> str:
-    import numpy as np
+    from keras_bigdata.formats.dtypes import as_dtype
 
     try:
-        dtype = np.dtype(text)
+        dtype = as_dtype(text)
     except (TypeError, ValueError, SyntaxError):
         dtype = None
     if dtype is None or dtype.subdtype or not dtype.itemsize:

@@ -26,6 +26,7 @@ from keras_bigdata.cli.datasets import Dataset, noting_warnings, options_of
 from keras_bigdata.cli.destination import Destination
 from keras_bigdata.cli.display import Display
 from keras_bigdata.cli.writers import Hdf5Dataset, Shards, Writer, checksum, scatter, scratch_bytes
+from keras_bigdata.formats.dtypes import is_extension
 from keras_bigdata.formats.registry import lister
 from keras_bigdata.formats.shard import Shard
 from keras_bigdata.order.permutation import derive, permute
@@ -42,6 +43,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     destination.require_vacant()
     report: dict[str, Any] = {"ok": True, "out": arguments.out, "skipped": [], "warnings": []}
     with noting_warnings(report["warnings"]):
+        if leftovers := destination.leftovers():
+            warnings.warn(leftovers, stacklevel=1)
         read: list[tuple[Dataset, str]] = []
         sources = _open_sources(arguments, report["skipped"], read)
         for array in sources.values():
@@ -160,6 +163,8 @@ class _Job:
     def _stored_dtype(self) -> np.dtype:
         """Strings get the width of the longest, as UTF-8 in HDF5. Records lose their padding."""
         dtype = self.array.dtype
+        if is_extension(dtype):
+            raise DataError(f"Neither .npy nor HDF5 can say that it holds {dtype}. Pass --astype float32.")
         if not dtype.hasobject and not (self.hdf5 and dtype.kind == "U"):
             return repack_fields(dtype, recurse=True) if dtype.names else np.dtype(dtype.str)
         widest = np.dtype("S1")

@@ -10,6 +10,7 @@ from keras_bigdata.arrays.layout import Layout
 from keras_bigdata.arrays.opening import as_array
 from keras_bigdata.arrays.pairing import align
 from keras_bigdata.base.nests import leaves, name_leaves
+from keras_bigdata.base.rows import Rows
 from keras_bigdata.data.padding import for_padding
 from keras_bigdata.order.window_shuffle import checkpoint_step, grown
 
@@ -74,10 +75,10 @@ class Columns:
         ]
         return np.array(rows, np.int64)
 
-    def check(self) -> None:
-        """Raise DataError if a file has changed. Rows that are in RAM would otherwise never show it."""
+    def check(self, rows: Rows | None = None) -> None:
+        """Raise DataError if a file with any of `rows` has changed. Rows in RAM would otherwise never show it."""
         for layout in self.layouts:
-            layout.check()
+            layout.check(rows)
 
     def close(self) -> None:
         for array in {*self.arrays.values(), *self._opened.values()}:

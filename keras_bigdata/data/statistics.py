@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from keras_bigdata.formats.dtypes import is_extension
+
 #: A float64 copy of this many values stays in the processor's cache over the several sweeps.
 _CACHED_VALUES = 1 << 16
 _LEAST_ROWS = 16
@@ -95,6 +97,8 @@ class AxisMoments:
         self._parts: list[Moments] = []
 
     def add(self, batch: np.ndarray) -> None:
+        if is_extension(batch.dtype):
+            batch = batch.astype(np.float32)
         if batch.dtype.kind not in "biuf":
             raise ValueError(f"statistics needs real numbers, and the data holds {batch.dtype}.")
         axes = _axes(self._axis, batch.ndim)

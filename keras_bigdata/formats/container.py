@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -107,6 +108,10 @@ class StoredArray:
     compression: str | None = None
     #: Why this array cannot be read, as a whole message. It is listed all the same.
     problem: str | None = None
+    #: The attributes that say how its values are packed.
+    attributes: Mapping[str, Any] = MappingProxyType({})
+    #: Whether the program that wrote it has its axes in the opposite order, as MATLAB does.
+    reversed_axes = False
 
     def __init__(self, path: str, key: str, shape: Sequence[int], dtype: np.dtype) -> None:
         self.path = path

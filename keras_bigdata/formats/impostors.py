@@ -1,6 +1,7 @@
 """Files that users take for data, but that we do not read."""
 
 import re
+import warnings
 
 from keras_bigdata.base.errors import DataError
 from keras_bigdata.formats.container import Candidate
@@ -11,6 +12,8 @@ _WEB_PAGE = re.compile(
 )
 _UNPACK = "Unpack it first."
 _TO_NPY = "Load it with its own library and save it as .npy or HDF5."
+#: The arrays that a sparse matrix is saved as: CSR or CSC by scipy, AnnData and 10x; COO by scipy; and by MATLAB.
+SPARSE_PARTS = (("data", "indices", "indptr"), ("data", "row", "col", "format"), ("data", "ir", "jc"))
 _OTHER_FORMATS = (
     (b"\x1f\x8b\x08", "a gzip archive", _UNPACK),
     (b"BZh91AY", "a bzip2 archive", _UNPACK),
@@ -25,12 +28,40 @@ _OTHER_FORMATS = (
     (b"PAR1", "a Parquet file", _TO_NPY),
     (b"ARROW1", "an Arrow file", _TO_NPY),
     (
-        (b"\x89PNG\r\n", b"\xff\xd8\xff"),
+        (b"\x89PNG\r\n", b"\xff\xd8\xff", b"GIF87a", b"GIF89a"),
         "an image",
         "Read images with keras_bigdata.image.ImageDataGenerator.",
     ),
     (b"/annex/objects/", "a git-annex pointer, not the data", "Fetch the data with `git annex get`."),
+    (b"\x04\x22\x4d\x18", "an lz4 archive", _UNPACK),
 )
+#: Files that may hold plain values behind a header, or among other things. Read as raw, all of it would be values.
+_WITH_HEADERS = tuple(
+    (re.compile(start, re.S), what)
+    for start, what in (
+        (rb"(RIFF|RF64).{4}WAVE|FORM.{4}AIF[FC]|fLaC|OggS\0|ID3[\2-\4]\0", "a sound file"),
+        (rb"RIFF.{4}AVI |.{4}ftyp|\x1aE\xdf\xa3", "a video"),
+        (rb"II[*+]\0|MM\0[*+]", "a TIFF image"),
+        (rb"BM.{4}\0{4}.{4}[\x0c(l|]\0{3}|RIFF.{4}WEBP|P[56]\s+(#[^\n]*\n|\d+\s+\d+\s)", "an image"),
+        (rb".{344}n[+i]1\0|.{4}n[+i]2\0", "a NIfTI file"),
+        (rb".{128}DICM", "a DICOM file"),
+        (rb"NRRD000", "an NRRD file"),
+        (rb".{208}MAP ", "an MRC file"),
+        (rb"SIMPLE  =", "a FITS file"),
+        (rb"GRIB.{3}[\1\2]", "a GRIB file"),
+        (rb'.{4}\0{4}\{"', "a safetensors file"),
+        (rb"SQLite format 3", "an SQLite database"),
+        (rb".{257}ustar", "a tar archive"),
+        (rb".{4}\0{4}.{4}\n.{1,5}\n.{1,5}\n", "a TFRecord file"),
+    )
+)
+
+
+def sparse_problem(label: str) -> str:
+    return (
+        f"{label} is a sparse matrix, whose parts are not samples. Load it as a scipy.sparse matrix (with "
+        "scipy.sparse.load_npz, or the library that wrote it) and pass that: it is made dense a batch at a time."
+    )
 
 
 def refuse_web_page(file: Candidate) -> None:
@@ -56,3 +87,22 @@ def refuse_impostor(file: Candidate) -> None:
     for magic, what, remedy in _OTHER_FORMATS:
         if file.head.startswith(magic):
             raise DataError(f"{file.source.path} is {what}. {remedy}")
+
+
+def refuse_other_header(file: Candidate) -> None:
+    """Raise if the file has a header that we do not read, so that nobody is told to open it as raw."""
+    if what := _other_header(file):
+        raise DataError(f"{file.source.path} is {what}. {_TO_NPY}")
+
+
+def warn_of_other_header(file: Candidate) -> None:
+    if what := _other_header(file):
+        warnings.warn(
+            f"{file.source.path} starts like {what}, and its header is being read as values. {_TO_NPY} If plain "
+            "values follow the header, offset= skips it.",
+            stacklevel=2,
+        )
+
+
+def _other_header(file: Candidate) -> str | None:
+    return next((what for start, what in _WITH_HEADERS if start.match(file.head)), None)

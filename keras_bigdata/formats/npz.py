@@ -61,6 +61,11 @@ class Members(Container):
             if info.filename.lower().endswith(".npy") and not info.filename.startswith("__MACOSX/")
         }
         self._opened: dict[str, Container] = {}
+        if not self._members and any(info.filename.endswith("/data.pkl") for info in directory):
+            raise DataError(
+                f"{file.path} is a zip file from torch.save. Load it with torch.load, and pass the tensor or "
+                "save it with np.save."
+            )
         if directory and not self._members:
             raise DataError(
                 f"{file.path} is a zip file without .npy arrays in it (it starts with "
@@ -97,7 +102,7 @@ class Members(Container):
         return [leaf for key in self for leaf in (self[key].problem and self._opened.get(key)) or [key]]
 
     def verify(self, key: str) -> None:
-        for name in self:
+        for name in [key] if key in self._members else self:
             if fnmatchcase(name, key) or f"{key}/".startswith(f"{name}/"):
                 self._verify(name)
 

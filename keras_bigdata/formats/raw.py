@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -10,11 +11,18 @@ from numpy.typing import DTypeLike
 from keras_bigdata.base.errors import DataError
 from keras_bigdata.formats import hdf5, npy, npz
 from keras_bigdata.formats.container import Candidate, Container, Format, StoredArray
-from keras_bigdata.formats.impostors import refuse_impostor, refuse_lfs_pointer, refuse_web_page
+from keras_bigdata.formats.impostors import (
+    refuse_impostor,
+    refuse_lfs_pointer,
+    refuse_other_header,
+    refuse_web_page,
+    warn_of_other_header,
+)
 from keras_bigdata.formats.strided import PlainArray
 from keras_bigdata.storage.source import ByteSource
 
 _HEADER_SUFFIXES = (".hdf", *hdf5.Hdf5Format.suffixes, *npz.NpzFormat.suffixes)
+_TEXT = re.compile(rb"(\xef\xbb\xbf)?[\t\r -~]*\n[\t\r\n -~]*")
 
 
 class RawFormat(Format):
@@ -31,7 +39,9 @@ class RawFormat(Format):
         refuse_lfs_pointer(file)
         if not file.may_be_raw:
             refuse_impostor(file)
+            refuse_other_header(file)
             _refuse_remnant(file.source, file.head)
+            _refuse_text(file)
         return _Described(file)
 
 
@@ -56,6 +66,11 @@ class _Described(Container):
         # Bytes may well be text, but a page that happens to divide into wider numbers is not data.
         if found.dtype.itemsize > 1 or len(found.shape) > 1:
             refuse_web_page(self._file)
+        # Raw bytes can start like anything, so here the file's name must agree.
+        if not found.offset and not found.path.lower().endswith(
+            (*RawFormat.suffixes, *npy.NpyFormat.suffixes)
+        ):
+            warn_of_other_header(self._file)
         return {"": found}[key]
 
 
@@ -71,6 +86,16 @@ def _refuse_remnant(file: ByteSource, head: bytes) -> None:
         raise DataError(
             f"{file.path} is not HDF5 or .npz, whatever its name says: it starts with {head[:16]!r}. "
             "Download or copy it again; if it is raw data, give dtype and shape."
+        )
+
+
+def _refuse_text(file: Candidate) -> None:
+    """Text read with a dtype would give the codes of its characters."""
+    if _TEXT.fullmatch(file.head):
+        raise DataError(
+            f"{file.source.path} is text, not an array. If it is a table with a row of column names, name it "
+            ".csv. If it is rows of numbers, read it with np.loadtxt and save it with np.save. To take its "
+            "bytes as the values, pass dtype='uint8'."
         )
 
 
@@ -117,9 +142,12 @@ def stored_array(
         found += f", but shape={tuple(sizes)} needs {needed:,} bytes"
     if needed > held:
         raise DataError(f"{found}. Check dtype and shape; if they are right, the file is truncated.")
-    if not over:
-        raise DataError(f"{found}. Check dtype and shape, or put -1 for the number of samples.")
     header = offset + held - needed
+    if not over:
+        raise DataError(
+            f"{found}. Check dtype and shape. If it starts with a header, pass offset={header}; if it is all "
+            "samples, put -1 for the number of samples."
+        )
     raise DataError(f"{found}. Check dtype and shape, or pass offset={header} if it starts with a header.")
 
 

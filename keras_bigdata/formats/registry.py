@@ -1,6 +1,6 @@
 """The formats that we read. A new one is a module, and a line in `FORMATS`."""
 
-from keras_bigdata.formats import csv, hdf5, npy, npz, pickle, raw
+from keras_bigdata.formats import csv, hdf5, idx, npy, npz, pickle, raw
 from keras_bigdata.formats.container import Candidate, Container, Format, RawLayout
 from keras_bigdata.storage.locations import Lister, open_source
 from keras_bigdata.storage.source import ByteSource
@@ -13,6 +13,7 @@ FORMATS: list[Format] = [
     pickle.PickleFormat(),
     hdf5.Hdf5Format(),
     csv.CsvFormat(),
+    idx.IdxFormat(),
     raw.RawFormat(),
 ]
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +33,10 @@ class Shard:
     cacheable = True
     #: Where the bytes come from, if the rows are not in memory or another library's.
     source: ByteSource | None = None
+    #: The values that stand for "missing" in rows of integers.
+    fill_values: tuple[Any, ...] = ()
+    #: What `astype` asked for, on a shard that must know: it holds for `as_stored` too.
+    cast: np.dtype | None = None
 
     def __init__(self, path: str | None, shape: Sequence[int], dtype: np.dtype) -> None:
         self.path = path
@@ -103,6 +108,10 @@ class Shard:
 
     def uneven(self, dtype: np.dtype | None = None) -> "Shard":
         """These rows as objects, each a `dtype` array of its own length, if lengths can differ."""
+        return self
+
+    def as_stored(self) -> "Shard":
+        """These rows before they are unpacked; for most shards, the shard itself."""
         return self
 
     def close(self) -> None:

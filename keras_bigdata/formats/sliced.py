@@ -1,8 +1,5 @@
 """Rows of anything that can be sliced like an array: zarr, dask, or a dataset that h5py must read."""
 
-import numbers
-import os
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -64,15 +61,23 @@ class SlicedShard(Shard):
         if self.axis is None:
             out[0] = select_field(self.array[()], self.field)
             return
-        rows = slice(start, stop)
-        values = self.array[(*[slice(None)] * self.axis, rows) if self.axis else rows]
-        values = np.moveaxis(select_field(values, self.field), self.axis, 0)
+        values = self.sliced(start, stop)
         if values.shape != out.shape:
             raise DataError(
                 f"{self.path or 'An array'} gave shape {values.shape} for rows {start:,} to {stop:,}, not "
                 f"{out.shape}. If it was resized while in use, open it again."
             )
+        self.put(values, out)
+
+    def put(self, values: np.ndarray, out: np.ndarray) -> None:
+        """Copy what `array` gave to its place."""
         out[...] = values
+
+    def sliced(self, start: int, stop: int) -> np.ndarray:
+        """Rows start to stop, in whatever dtype `array` gives them."""
+        axis, rows = self.axis or 0, slice(start, stop)
+        values = self.array[(*[slice(None)] * axis, rows) if axis else rows]
+        return np.moveaxis(select_field(values, self.field), axis, 0)
 
     def read_box(self, box: Box, out: np.ndarray, cache: BlockCache) -> None:
         if not self.slices_boxes:
@@ -80,56 +85,4 @@ class SlicedShard(Shard):
         elif self.axis is None:
             out[0] = self.array[as_slices(box[1:])]
         else:
-            out[...] = np.moveaxis(self.array[as_slices(in_stored_order(box, self.axis))], self.axis, 0)
-
-
-class ArrayLike(StoredArray):
-    """An array of another library. It needs a shape or a length, and slices."""
-
-    def __init__(self, source: Any) -> None:
-        self.array = _Sliced(source)
-        shape, dtype = getattr(source, "shape", None), getattr(source, "dtype", None)
-        if shape is None or not isinstance(dtype, np.dtype):
-            first = self.array[0:1]
-            shape, dtype = (len(source), *first.shape[1:]), first.dtype
-        super().__init__("", "", shape, dtype)
-        chunks = getattr(source, "chunksize", None) or getattr(source, "chunks", None)
-        if isinstance(chunks, tuple) and len(chunks) == len(self.shape):
-            self.chunks = chunks if all(isinstance(size, numbers.Integral) for size in chunks) else None
-
-    @property
-    def label(self) -> str:
-        return f"The {type(self.array.source).__name__}"
-
-    def _shard(self, axis: int | None, field: tuple[str, ...]) -> Shard:
-        shard = SlicedShard(self.array, self, axis, field)
-        # A copy in RAM could go stale, so it is kept only where it saves decoding a block again.
-        shard.cacheable = shard.block_rows > 1
-        # Only a library that has chunks is sure to take a slice for each axis.
-        shard.slices_boxes &= self.chunks is not None
-        shard.weigh_objects()
-        return shard
-
-
-class _Sliced:
-    """Gives numpy arrays, one call at a time: PyTables and netCDF4 crash when two threads enter them."""
-
-    turn = threading.RLock()
-
-    def __init__(self, source: Any) -> None:
-        self.source = source
-        self.thread_safe = type(source).__module__.partition(".")[0] in ("zarr", "dask", "scipy")
-
-    def __getitem__(self, index: Any) -> np.ndarray:
-        if self.thread_safe:
-            return self._read(index)
-        with self.turn:
-            return self._read(index)
-
-    def _read(self, index: Any) -> np.ndarray:
-        values = self.source[index]
-        return np.asarray(values.toarray() if hasattr(values, "toarray") else values)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: setattr(_Sliced, "turn", threading.RLock()))
+            self.put(np.moveaxis(self.array[as_slices(in_stored_order(box, self.axis))], self.axis, 0), out)

@@ -1,7 +1,9 @@
 """One sample for each file or key. Nothing is opened until its sample is wanted."""
 
 import copy
+import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from keras_bigdata.formats.dtypes import holds, native_dtype
 from keras_bigdata.formats.shard import Box, Shard
 from keras_bigdata.formats.strided import ContiguousShard
 from keras_bigdata.storage.cache import NO_CACHE, BlockCache
-from keras_bigdata.storage.source import ByteSource
+from keras_bigdata.storage.source import ByteSource, changed, same_time
 
 
 class StackShard(Shard):
@@ -41,8 +43,10 @@ class StackShard(Shard):
         self._is_uneven = False
         self._remedy = 'For samples of uneven length, give the loader pad_to="longest", or a number.'
         self._stored = model.dtype
-        #: Once a sample has been read, a hash of a file's version, or a key's offset; otherwise 0.
-        self._notes = np.zeros(len(names), np.int64)
+        self.fill_values = model.fill_values
+        self._packed_dtype = None if model.as_stored() is model else native_dtype(model.as_stored().dtype)
+        #: Once a sample has been read, what tells a file's version and its time, or a key's offset; otherwise 0.
+        self._notes = np.zeros((len(names), 2), np.int64)
 
     @property
     def paths(self) -> Sequence[str]:
@@ -68,6 +72,20 @@ class StackShard(Shard):
             return self
         element = self.sample_dtype if dtype is None else dtype
         return self._with(sample_dtype=element, shape=(len(self),), dtype=np.dtype(object), _is_uneven=True)
+
+    def as_stored(self) -> Shard:
+        if self._packed_dtype is None:
+            return self
+        element = self.sample_dtype if self._casts or self.cast is not None else self._packed_dtype
+        return self._with(
+            _open_sample=partial(_stored_sample, self._open_sample),
+            _packed_dtype=None,
+            _notes=np.zeros_like(self._notes),
+            _sample_bytes=math.prod(self.sample_shape) * element.itemsize,
+            _casts=True,
+            sample_dtype=element,
+            dtype=self.dtype if self._is_uneven else element,
+        )
 
     def steady(self) -> "StackShard":
         """These samples in a loader that has `pad_to`, but does not pad them."""
@@ -108,20 +126,21 @@ class StackShard(Shard):
     def _of_file(self, row: int) -> Shard:
         """Each read opens the file anew, so its size and time are remembered from the first."""
         sample = self._open_sample(self.names[row])
-        if sample.source is not None and sample.source.version is not None:
-            stamp = hash(sample.source.version) or 1
-            if self._notes[row] not in (0, stamp):
-                raise DataError(
-                    f"{self.label(row)} changed after it was first read. Leave data files alone while they "
-                    "are in use, and open the data again to read the new contents."
-                )
-            self._notes[row] = stamp
+        if (source := sample.source) is not None and source.version is not None:
+            stamp = (hash(source.version) or 1) if source.modified_ns is None else source.size + 1
+            first_stamp, first_time = self._notes[row].tolist()
+            if not first_stamp:
+                # The time first, since another thread may look between the two.
+                self._notes[row, 1] = source.modified_ns or 0
+                self._notes[row, 0] = stamp
+            elif stamp != first_stamp or not same_time(first_time, source.modified_ns or 0):
+                raise changed(self.label(row), "after it was first read")
         return sample
 
     def _of_key(self, source: ByteSource, row: int) -> Shard:
         """Finding a key costs many times what reading it does, so plain bytes are found only once."""
         shape = (1, *self.sample_shape)
-        if offset := int(self._notes[row]):
+        if offset := int(self._notes[row, 0]):
             return ContiguousShard(source, shape, self._stored, offset)
         sample = self._open_sample(self.names[row])
         if type(sample) is ContiguousShard and (sample.source, sample.shape, sample.dtype) == (
@@ -129,7 +148,7 @@ class StackShard(Shard):
             shape,
             self._stored,
         ):
-            self._notes[row] = sample.offset
+            self._notes[row, 0] = sample.offset
         return sample
 
     def _check(self, sample: Shard, row: int) -> None:
@@ -153,3 +172,7 @@ class StackShard(Shard):
                 f"{self.label(row)} holds {sample.dtype}, which does not fit the first sample's "
                 f"{self.sample_dtype}. Pass astype= to choose one dtype for all."
             )
+
+
+def _stored_sample(open_sample: Callable[[str], Shard], name: str) -> Shard:
+    return open_sample(name).as_stored()

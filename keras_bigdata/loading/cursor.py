@@ -86,6 +86,9 @@ class Pipeline(ABC):
     def prepare(self) -> None:
         """Get ready for a loop."""
 
+    def check(self, epoch: Epoch) -> None:  # noqa: B027
+        """Raise if the data that a loop over `epoch` will serve is no longer as it was."""
+
     @abstractmethod
     def fetch(self, epoch: Epoch, index: int, ahead: bool) -> Any:
         """Batch `index` of an epoch. `ahead` starts work on those that follow."""
@@ -202,6 +205,7 @@ class Cursor:
         """Get ready for a loop: move on if the epoch is finished, and go back to its first batch if it is not."""
         self.pipeline.prepare()
         self.rewind()
+        self.pipeline.check(self._place()[0])
 
     def rewind(self) -> None:
         epoch, step = self._place()

@@ -18,6 +18,7 @@ from keras_bigdata.loading.pipeline import ArrayPipeline, labels_for, pipeline_o
 from keras_bigdata.loading.position import Position, files_read, position
 from keras_bigdata.loading.row_cache import RowCache
 from keras_bigdata.loading.views import Views, view_of
+from keras_bigdata.storage.locations import watching
 
 
 def _setting(name: str, doc: str) -> Any:
@@ -59,6 +60,7 @@ class Loader(Views):
             order, in the background; 0 does everything on the calling thread.
         use_multiprocessing: Make those calls in processes, for functions that hold the GIL.
         max_queue_size: The most batches to make ahead. None leaves it to `memory`.
+        watch: As in `open_array`, for the files that are opened here.
     """
 
     def __init__(
@@ -82,10 +84,12 @@ class Loader(Views):
         workers: int | None = None,
         use_multiprocessing: bool = False,
         max_queue_size: int | None = None,
+        watch: bool = True,
     ) -> None:
         given = locals()
         options = Options(**{name: given[name] for name in PUBLIC})
-        columns = open_columns(x, y, sample_weight, padded=pad_to is not None)
+        with watching(watch):
+            columns = open_columns(x, y, sample_weight, padded=pad_to is not None)
         cache, labels = RowCache(columns, options.memory), labels_for(columns, options)
         pipeline = ArrayPipeline(columns, cache, range(columns.rows), labels, options)
         # The one attribute that we set: all plainer names belong to users' subclasses.

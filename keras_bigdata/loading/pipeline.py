@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_bigdata.base.errors import DataError
 from keras_bigdata.base.forks import Lock
-from keras_bigdata.base.rows import Rows
+from keras_bigdata.base.rows import Rows, ascending
 from keras_bigdata.data.columns import Columns
 from keras_bigdata.data.labels import Labels
 from keras_bigdata.loading import state as states
@@ -24,6 +24,10 @@ from keras_bigdata.loading.row_cache import RowCache
 from keras_bigdata.order.plans import BatchPlan, Point
 from keras_bigdata.storage.stats import InputStats
 from keras_bigdata.workers.threads import close_with
+
+_FEW_SHARDS = 16
+#: Working out this many rows of an epoch takes less time than asking a network drive about one file.
+_ROWS_A_CHECK = 256
 
 
 class ArrayPipeline(Pipeline):
@@ -106,9 +110,28 @@ class ArrayPipeline(Pipeline):
     # Batches
 
     def prepare(self) -> None:
-        self.columns.check()
         for buffer in self.cache.resident().values():
             buffer.try_again()
+
+    def check(self, epoch: Epoch) -> None:
+        self.columns.check(self._rows_due(epoch))
+
+    def _rows_due(self, epoch: Epoch) -> Rows | None:
+        """The epoch's rows in ascending order, or more; None where finding them costs more than checking all files."""
+        shards = max(len(layout.shards) for layout in self.columns.layouts)
+        if shards <= _FEW_SHARDS:
+            return None
+        index, step, most, rows = epoch.first, self.schedule.step, _ROWS_A_CHECK * shards, []
+        if not 0 < (epoch.length - index) * step < min(len(self.rows), most):
+            if isinstance(self.rows, range):
+                return ascending(self.rows)
+            return np.sort(self.rows) if len(self.rows) < most else None
+        while index < epoch.length:
+            number, offset, _ = epoch.point(index)
+            count = min(self.schedule.batches_from(offset), epoch.length - index)
+            rows.append(self.plan.rows(number, offset, min(offset + count * step, self.schedule.rows)))
+            index += max(count, 1)
+        return np.sort(np.concatenate(rows))
 
     def batch_rows(self, epoch: Epoch, index: int) -> np.ndarray:
         return self.plan.batch_rows(*epoch.point(_in_range(epoch, index))[:2])

@@ -13,6 +13,7 @@ from keras_bigdata.arrays.layout import Layout
 from keras_bigdata.base.errors import DataError
 from keras_bigdata.base.forks import Lock, after_fork
 from keras_bigdata.data.columns import Columns
+from keras_bigdata.formats.stack import StackShard
 from keras_bigdata.loading.memory import MemoryPlan
 from keras_bigdata.order.window_shuffle import block_edges, target_rows
 from keras_bigdata.storage.buffers import BufferPool
@@ -111,6 +112,24 @@ class RowBuffer:
         self._layout.read_ranges(starts, stops, out)
 
 
+class SampleBuffer(RowBuffer):
+    """A whole array with a file or key for each row. A row's neighbours are no cheaper, so each loads alone."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout, np.array([0]), np.array(layout.shape[:1]), 1, BufferPool(0))
+        self._held = np.zeros(layout.shape[0], bool)
+
+    def take_into(self, rows: np.ndarray, out: np.ndarray, cache: BlockCache) -> None:
+        held = self._held[rows]
+        if not held.any():
+            self._layout.take_into(rows, out, cache)
+            self.values[rows] = out
+        else:
+            self.values[rows[~held]] = self._layout.take(rows[~held], cache)
+            copy_rows(self.values, rows, out)
+        self._held[rows] = True
+
+
 #: The buffer of each array that has one.
 RowBuffers = dict[Layout, RowBuffer]
 
@@ -143,6 +162,9 @@ class RowCache:
         columns, window, buffers = self._columns, self.plan.memory // 4, {}
         target = target_rows(columns.rows, columns.cached_row_bytes, window)
         for layout in self.plan.resident:
+            if isinstance(layout.shards[0], StackShard):
+                buffers[layout] = SampleBuffer(layout)
+                continue
             # A heavy array loads in the shuffle's own blocks, so that a rank reads no more than its share.
             light = layout.row_bytes * 8 < columns.row_bytes
             rows = max(target, _SMALLEST_SEGMENT_BYTES // max(layout.row_bytes, 1)) if light else target

@@ -1,6 +1,7 @@
 """The saved form of a position, and the check that it belongs here. docs/state.md describes the format."""
 
 import json
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,22 +29,27 @@ _DATA_FACTS = {
     "files": "came from {0} files and now from {1}",
     "file_rows": "is divided among its files in another way",
     "values": "holds other values",
+    "unpacked": "is unpacked to other values",
 }
 
 
 def _describe_array(array: DiskArray, cache: BlockCache, *, read: bool = True) -> dict[str, Any]:
-    count, values = len(array), None
+    count, stored, values, unpacked = len(array), array.layout.stored, None, None
     # Indexing somebody's array-like may be slow or have effects, so only files and ndarrays are sampled.
     if read and (array.files or all(isinstance(shard, MemoryShard) for shard in array.layout.shards)):
-        whole = count * array.layout.row_bytes <= _WHOLE_BYTES and len(array.files) <= 1000
+        whole = count * stored.row_bytes <= _WHOLE_BYTES and len(array.files) <= 1000
         rows = np.arange(count) if whole else np.arange(_SAMPLED_ROWS) * (count - 1) // (_SAMPLED_ROWS - 1)
-        values = digest(array.layout.take(part, cache) for part in ([rows] if whole else rows[:, None]))
+        parts = [rows] if whole else list(rows[:, None])
+        values = digest(stored.take(part, cache) for part in parts)
+        if stored is not array.layout:
+            unpacked = digest(array.layout.take(part, cache) for part in parts)
     return {
         "shape": list(array.shape),
-        "dtype": str(array.dtype),
+        "dtype": str(stored.dtype),
         "files": len(array.layout.file_starts) - 1,
         "file_rows": digest([array.layout.file_starts.astype(np.int64)]),
         "values": values,
+        **({} if stored is array.layout else {"unpacked": unpacked}),
     }
 
 
@@ -121,6 +127,17 @@ def read_state(state: Any, schedule: Schedule) -> tuple[Shuffle, Epoch]:
     return shuffle, Epoch(schedule, steps, saved["epoch"], origin, batch, anchor)
 
 
+def _warn_of_unpacking(where: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
+    """The position holds either way, but a model that goes on from here gets other numbers."""
+    if ("unpacked" in before) != ("unpacked" in after):
+        was, now = ("unpacked", "as stored") if "unpacked" in before else ("as stored", "unpacked")
+        warnings.warn(
+            f"The values of {where} were read {was} when this state was saved, and are now {now}. To go on with "
+            f"the same values, open it with decode={'unpacked' in before}.",
+            stacklevel=2,
+        )
+
+
 def differences(state: Mapping[str, Any], now: Mapping[str, Any], columns: Columns) -> list[str]:
     """What has changed between a saved state and the loader that `now` describes."""
     found = []
@@ -129,12 +146,14 @@ def differences(state: Mapping[str, Any], now: Mapping[str, Any], columns: Colum
     for name in [name for name in now["data"] if name in state["data"]]:
         before, after = state["data"][name], now["data"][name]
         for fact, text in _DATA_FACTS.items():
-            if before.get(fact) != after[fact] and None not in (before.get(fact), after[fact]):
+            if before.get(fact) != after.get(fact) and None not in (before.get(fact), after.get(fact)):
                 change = text.format(
                     *(tuple(v) if isinstance(v, list) else v for v in (before[fact], after[fact]))
                 )
                 found.append(f"the data has changed: {name} ({columns.arrays[name].layout.where()}) {change}")
                 break
+        else:
+            _warn_of_unpacking(f"{name} ({columns.arrays[name].layout.where()})", before, after)
     if not found and state["rows"] != now["rows"]:
         found.append(
             f"it is for another split, subset or balance of the data ({state['rows']['count']:,} rows then, "

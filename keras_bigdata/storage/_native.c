@@ -20,7 +20,7 @@
 #endif
 #define HINT_BYTES (512 * 1024)
 
-/* One row of the table that storage/gather.py builds. A negative size means "do not check". */
+/* One row of the table that storage/local_rows.py builds. A negative size means "do not check". */
 typedef struct {
     int64_t fd, size, mtime_ns, linked, name, first_row, offset, stride;
 } Source;
@@ -29,11 +29,20 @@ typedef struct {
     int64_t source, offset, size, target;
 } Request;
 
+/* storage/source.py defines this rule; the two must agree. */
+static int same_time(int64_t before, int64_t now) {
+    static const int64_t steps[] = {100, 1000, 1000000, 10000000, 1000000000, 2000000000};
+    if (now == before) return 1;
+    for (size_t i = 0; before % 1000000000 && i < sizeof(steps) / sizeof(*steps); i++)
+        if (now % steps[i] == 0 && llabs(now - before) < steps[i]) return 1;
+    return 0;
+}
+
 static int unchanged(int fd, const Source *source) {
     struct stat now;
     if (source->size < 0) return 1;
     return fstat(fd, &now) == 0 && now.st_size == source->size && (now.st_nlink || !source->linked) &&
-           (int64_t)now.st_mtim.tv_sec * 1000000000 + now.st_mtim.tv_nsec == source->mtime_ns;
+           same_time(source->mtime_ns, (int64_t)now.st_mtim.tv_sec * 1000000000 + now.st_mtim.tv_nsec);
 }
 
 static void consume(Request *request, int64_t count) {

@@ -97,6 +97,7 @@ class Decoded(ByteSource):
         self.length = length
         self.size = size
         self.label = label
+        self.modified_ns = source.modified_ns
         self._origin = 0
         self._spacing = _SPACING
         self._forget()

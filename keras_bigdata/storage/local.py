@@ -16,7 +16,7 @@ from keras_bigdata.base.errors import DataError
 from keras_bigdata.base.forks import Lock
 from keras_bigdata.storage import native
 from keras_bigdata.storage.retries import retrying
-from keras_bigdata.storage.source import ByteSource, bytes_of
+from keras_bigdata.storage.source import ByteSource, bytes_of, changed, same_time
 from keras_bigdata.storage.stats import io_stats
 
 _MOST_KEPT = 8192
@@ -90,7 +90,9 @@ class Descriptor:
 
 
 class LocalFile(ByteSource):
-    """`watch=False` is for a file that its owner may go on writing."""
+    """`watch=False` is for a file that its owner may go on writing, or whose time is not to be trusted."""
+
+    modified_ns: int
 
     def __init__(self, path: str | os.PathLike[str], *, watch: bool = True) -> None:
         self.path = os.fspath(path)
@@ -101,7 +103,7 @@ class LocalFile(ByteSource):
         if not stat.S_ISREG(status.st_mode):
             raise DataError(f"{self.path} is not a regular file, so it cannot be read by position.")
         self.size = status.st_size
-        self._mtime_ns = status.st_mtime_ns
+        self.modified_ns = status.st_mtime_ns
         self._linked = status.st_nlink > 0
 
     def __getstate__(self) -> dict[str, Any]:
@@ -125,7 +127,7 @@ class LocalFile(ByteSource):
 
     def stamp(self) -> tuple[int, int, int]:
         """What the C module compares after a read."""
-        return self.size if self.watch else -1, self._mtime_ns, self._linked
+        return self.size if self.watch else -1, self.modified_ns, self._linked
 
     @property
     def version(self) -> Hashable | None:
@@ -138,14 +140,11 @@ class LocalFile(ByteSource):
     def _compare(self, status: os.stat_result) -> None:
         if status.st_size != self.size:
             change = f"its size went from {self.size:,} to {status.st_size:,} bytes"
-        elif status.st_mtime_ns != self._mtime_ns:
+        elif not same_time(self.modified_ns, status.st_mtime_ns):
             change = "it was rewritten or replaced"
         else:
             return
-        raise DataError(
-            f"{self.path} changed after it was opened: {change}. Leave data files alone while "
-            "they are in use, and open the data again to read the new contents."
-        )
+        raise changed(self.path, f"after it was opened: {change}")
 
     def verify(self, descriptor: Descriptor) -> None:
         """Raise if what was just read through `descriptor` may not be the original bytes."""

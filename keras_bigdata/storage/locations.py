@@ -4,6 +4,8 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from keras_bigdata.base.errors import DataError, listed
@@ -19,9 +21,27 @@ _NOTES = (
 )
 
 
+_watching = ContextVar("watching", default=True)
+
+
+@contextmanager
+def watching(watch: bool) -> Iterator[None]:
+    """With False, no file that the block opens is checked for changes, those that other files link to included."""
+    token = _watching.set(bool(watch) and watched())
+    try:
+        yield
+    finally:
+        _watching.reset(token)
+
+
+def watched() -> bool:
+    """Whether a file that is opened now is checked for changes."""
+    return _watching.get()
+
+
 def open_source(path: str | os.PathLike[str], *, watch: bool = True) -> ByteSource:
     """The bytes at `path`. `watch=False` is for a file that its owner may go on writing."""
-    return LocalFile(path, watch=watch)
+    return LocalFile(path, watch=watch and watched())
 
 
 def is_file(path: str) -> bool:

@@ -27,6 +27,8 @@ class ByteSource(ABC):
     read_size = 0
     #: How many threads should read at once, where that is more than the cores would keep busy.
     concurrency = 1
+    #: When the bytes were last written, in nanoseconds, if that and `size` are what `version` rests on.
+    modified_ns: int | None = None
 
     @property
     def version(self) -> Hashable | None:
@@ -66,6 +68,25 @@ class ByteSource(ABC):
                 f"{self.path} has {self.size:,} bytes, but its data should reach byte {offset + size:,}. "
                 "It is truncated or damaged: copy or download it again."
             )
+
+
+#: The steps in which file systems keep time, in nanoseconds. storage/_native.c has the same.
+_TIME_STEPS = (100, 10**3, 10**6, 10**7, 10**9, 2 * 10**9)
+
+
+def same_time(before: int, now: int) -> bool:
+    """Whether `now` is the time `before`, or that time rounded, as some mounts give it once a file is uploaded."""
+    # Where times are whole seconds, the next second is a later write.
+    rounded = (now % step == 0 and abs(now - before) < step for step in _TIME_STEPS)
+    return now == before or (before % 10**9 != 0 and any(rounded))
+
+
+def changed(path: str, how: str) -> DataError:
+    """The error for a file that is no longer as it was."""
+    return DataError(
+        f"{path} changed {how}. Leave data files alone while they are in use, and open the data again to read "
+        "the new contents. If only its time has changed, as happens on some mounts, open it with watch=False."
+    )
 
 
 def bytes_of(buffer: Any) -> memoryview:

@@ -7,11 +7,12 @@ from typing import Any
 
 import keras
 
-from keras_bigdata.arrays.opening import open_array
+from keras_bigdata.arrays.opening import as_paths, open_array
 from keras_bigdata.base.arguments import whole
 from keras_bigdata.base.nests import map_nest
 from keras_bigdata.loading.iteration import followed, following
 from keras_bigdata.loading.loader import Loader
+from keras_bigdata.storage.locations import watching
 from keras_bigdata.training.keras_link import FitLink, fit_on
 
 
@@ -78,9 +79,9 @@ class MemmapSequence(ArraySequence):
     ) -> None:
         if y is None and (y_dtype is not None or y_shape is not None):
             raise ValueError("y_dtype and y_shape describe y, but no y was given. Pass the labels' file too.")
-        super().__init__(
-            _described(x, dtype=dtype, shape=shape), _described(y, dtype=y_dtype, shape=y_shape), **options
-        )
+        with watching(options.get("watch", True)):
+            x, y = _described(x, dtype=dtype, shape=shape), _described(y, dtype=y_dtype, shape=y_shape)
+        super().__init__(x, y, **options)
 
 
 class NpySequence(ArraySequence):
@@ -98,8 +99,10 @@ class NpySequence(ArraySequence):
         self, x: Any, y: Any = None, *, x_key: Any = None, y_key: Any = None, **options: Any
     ) -> None:
         if y is None and y_key is not None:
-            y = x
-        super().__init__(_keyed(x, x_key), _keyed(y, y_key), **options)
+            x = y = as_paths(x)
+        with watching(options.get("watch", True)):
+            x, y = _keyed(x, x_key), _keyed(y, y_key)
+        super().__init__(x, y, **options)
 
 
 class HDF5Sequence(ArraySequence):
@@ -112,9 +115,13 @@ class HDF5Sequence(ArraySequence):
     """
 
     def __init__(self, files: Any, x: Any, y: Any = None, **options: Any) -> None:
-        if "sample_weight" in options:
-            options["sample_weight"] = _inside(files, options["sample_weight"])
-        super().__init__(_inside(files, x) if x is not None else files, _inside(files, y), **options)
+        # An iterator gives its paths only once.
+        files = as_paths(files)
+        with watching(options.get("watch", True)):
+            if "sample_weight" in options:
+                options["sample_weight"] = _inside(files, options["sample_weight"])
+            x, y = _inside(files, x) if x is not None else files, _inside(files, y)
+        super().__init__(x, y, **options)
 
 
 def _described(source: Any, **description: Any) -> Any:
@@ -125,7 +132,7 @@ def _described(source: Any, **description: Any) -> Any:
 
 
 def _keyed(source: Any, keys: Any) -> Any:
-    return source if keys is None else _inside(source, keys)
+    return source if keys is None else _inside(as_paths(source), keys)
 
 
 def _inside(files: Any, keys: Any) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import keras_bigdata as kbd
+from keras_bigdata.formats import pickle as pickle_format
 
 X = np.arange(240 * 6, dtype="f4").reshape(240, 2, 3)
 
@@ -123,3 +124,13 @@ def test_the_module_runs_without_any_framework(tmp_path):
         assert "numpy" in imported and not imported & {"keras", "jax", "tensorflow", "torch", "h5py"}
         outputs.append(done.stdout)
     assert json.loads(outputs[0])["ok"] and "(240, 2, 3)" in outputs[1]
+
+
+@pytest.mark.parametrize("name", ["inspect", "check"])
+def test_a_pickle_is_not_parsed_again_for_each_key(command, monkeypatch, name):
+    for path in "1.pkl", "2.pkl":
+        Path(path).write_bytes(pickle.dumps({key: [key, key + 1] for key in range(40)}))
+    parsed, parse = [], pickle_format.read_pickle
+    monkeypatch.setattr(pickle_format, "read_pickle", lambda *given: parsed.append(given) or parse(*given))
+    code, report = command(f"{name} *.pkl --json")
+    assert code == 0 and len(report["datasets"][0]["arrays"]) == 40 and len(parsed) <= 4

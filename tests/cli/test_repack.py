@@ -1,6 +1,7 @@
 import errno
 import os
 import shutil
+import signal
 import tracemalloc
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 import keras_bigdata as kbd
-from keras_bigdata.cli import writers
+from keras_bigdata.cli import repacking, writers
 
 X = np.arange(600 * 12, dtype=">f4").reshape(600, 4, 3)
 Y = np.repeat(np.arange(3), 200)
@@ -180,3 +181,17 @@ def test_a_write_that_goes_wrong_leaves_the_old_output(command, source, monkeypa
     code, text = command("repack data -o fast --overwrite")
     causes = {"swapped rows": "does not read back", "full disk": "No space", "interrupt": "interrupted"}
     assert code == (130 if fault == "interrupt" else 1) and causes[fault] in text and snapshot() == before
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGTERM to catch")
+@pytest.mark.parametrize("out", ["out", "out.h5"])
+def test_sigterm_leaves_no_draft_and_a_killed_run_s_is_named(command, monkeypatch, out):
+    np.save("x.npy", np.arange(10))
+    handler = signal.getsignal(signal.SIGTERM)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr(repacking, "checksum", lambda *_: signal.raise_signal(signal.SIGTERM))
+        command(f"repack x.npy -o {out}")
+    assert os.listdir() == ["x.npy"] and signal.getsignal(signal.SIGTERM) is handler
+    os.mkdir(f".{out}.0123abcd.partial")
+    code, printed = command(f"repack x.npy -o {out}")
+    assert code == 0 and f".{out}.0123abcd.partial" in printed

@@ -69,6 +69,8 @@ def split_cells(text: str, path: str) -> tuple[str, list[Row]]:
     try:
         rows.extend(_rows(text, separator, strict=True))
     except csv.Error as error:
+        if not rows and _is_all_data(first := text.partition("\n")[0]):
+            raise _no_header(path, 1, first) from error
         line = rows[-1][0] if rows else 0
         raise DataError(
             f"{path} cannot be split into cells after line {line}: {error}. Look there for a quote that is "
@@ -149,13 +151,49 @@ def find_header(rows: list[Row], expected: Collection[str], path: str) -> int:
         values = [_VALUE.fullmatch(cell) for cell in cells if cell]
         if any(values) and number and _width(sample[number - 1]) > 1:
             return number - 1
-        if all(values) and cells[0]:
+        if (all(values) and cells[0]) or _is_sample(cells, sample[number + 1 :]):
             break
         return number
-    raise DataError(
-        f"{path} has no row of column names: line {rows[number][0]} starts with {cells[0][:40]!r}. "
-        "Add a first line that names the columns, such as file,class."
+    raise _no_header(path, rows[number][0], cells[0])
+
+
+def _no_header(path: str, line: int, start: str) -> DataError:
+    return DataError(
+        f"{path} has no row of column names: line {line} starts with {start[:40]!r}. Add a first line that "
+        "names the columns, such as file,class, and put commas between the cells. If each row is the numbers "
+        "of one sample, read the file with np.loadtxt and save it with np.save."
     )
+
+
+def _is_all_data(text: str) -> bool:
+    """Whether a line is all numbers, whatever parts them. No separator is found in a table that starts so."""
+    parts = re.findall(r'[^\s,;|"]+', text)
+    return bool(parts) and all(_is_datum(part) or is_missing(part) for part in parts)
+
+
+def _is_sample(cells: list[str], below: list[list[str]]) -> bool:
+    """Whether a row that stands where the header should is like the rows below it, and so one of them."""
+    if not cells[0]:
+        return False
+    if (all_data := _is_all_data(" ".join(cells))) or _width(cells) == 1:
+        return all_data
+    columns = [
+        [row[place] for row in below if place < len(row) and row != cells] for place in range(len(cells))
+    ]
+    pairs = [(cell, column) for cell, column in zip(cells, columns, strict=True) if cell]
+    if any(_is_file_name(cell) and column and all(map(_is_file_name, column)) for cell, column in pairs):
+        return True
+    # Years or wavelengths can name columns, but then some other name is a word that its column never holds.
+    repeated = all(_is_datum(cell) or is_missing(cell) or cell in column for cell, column in pairs)
+    return repeated and any(map(_is_datum, cells))
+
+
+def _is_datum(cell: str) -> bool:
+    return bool(marks_of(cell)) or cell.lower() in ("true", "false")
+
+
+def _is_file_name(cell: str) -> bool:
+    return bool(_VALUE.fullmatch(cell)) and not _NUMBER.fullmatch(cell)
 
 
 def _width(cells: list[str]) -> int:

@@ -17,6 +17,8 @@ from keras_bigdata.formats.hdf5 import filters
 from keras_bigdata.formats.hdf5.chunks import ChunkedShard, can_list_chunks, chunk_grid
 from keras_bigdata.formats.hdf5.handles import BrokenLink, Dataset, beside, decoded, encoded, opened, resolve
 from keras_bigdata.formats.hdf5.virtual import Virtual
+from keras_bigdata.formats.impostors import SPARSE_PARTS, sparse_problem
+from keras_bigdata.formats.packing import ATTRIBUTES
 from keras_bigdata.formats.shard import Box, Shard
 from keras_bigdata.formats.sliced import SlicedShard
 from keras_bigdata.formats.strided import PlainArray
@@ -46,6 +48,8 @@ class Listing(Container):
                 file, name, kind = resolve(self.file, key)
             except BrokenLink as error:
                 return RefusedArray(self.file.path, key, str(error))
+            if kind == "group" and _is_sparse(file, name):
+                return RefusedArray(self.file.path, key, sparse_problem(f"{key!r} in {self.file.path}"))
             if kind != "dataset":
                 raise KeyError(key)
             stored_array = self._last = Hdf5Array(self.file.path, key, file, name)
@@ -122,6 +126,26 @@ def _children(file: ByteSource, name: str) -> tuple[tuple[str, int], list[str]]:
         return (file.location, h5py.h5g.get_objinfo(group).objno), list(map(decoded, names))
 
 
+def _is_sparse(file: ByteSource, name: str) -> bool:
+    with opened(file) as handle:
+        return is_sparse(handle.root[encoded(name)])
+
+
+def is_sparse(group: Any) -> bool:
+    """Whether an open group is the parts of a sparse matrix."""
+    return any(all(group.id.links.exists(encoded(name)) for name in parts) for parts in SPARSE_PARTS)
+
+
+def note_attributes(dataset: Any, stored_array: StoredArray) -> None:
+    """Tell `stored_array` what the attributes of its open dataset say about the values."""
+    import h5py
+
+    if h5py.h5a.get_num_attrs(dataset.id):
+        attributes = dataset.attrs
+        stored_array.attributes = {name: attributes[name] for name in ATTRIBUTES if name in attributes}
+        stored_array.reversed_axes = "MATLAB_class" in attributes
+
+
 def _is_dimension(dataset: Any) -> bool:
     import h5py
 
@@ -175,6 +199,7 @@ class Hdf5Array(StoredArray):
                     f"{self.label} has a type that numpy lacks ({error}). Save it as plain numbers."
                 )
                 return
+            note_attributes(dataset, self)
             if layout != h5py.h5d.VIRTUAL:
                 self.shape, self.chunks = dataset.shape or (), dataset.chunks
                 self.problem = problem_of(dataset, self.label)

@@ -5,11 +5,12 @@ from typing import Any
 
 from keras_bigdata.base.errors import DataError, listed
 from keras_bigdata.formats.container import StoredArray, pick
-from keras_bigdata.formats.hdf5.datasets import Hdf5Array, Listing, problem_of
+from keras_bigdata.formats.hdf5.datasets import Hdf5Array, Listing, is_sparse, note_attributes, problem_of
 from keras_bigdata.formats.hdf5.handles import turn
+from keras_bigdata.formats.impostors import sparse_problem
 from keras_bigdata.formats.shard import Shard
 from keras_bigdata.formats.sliced import SlicedShard
-from keras_bigdata.storage.locations import open_source
+from keras_bigdata.storage.locations import open_source, watched
 from keras_bigdata.storage.source import ByteSource
 
 
@@ -34,6 +35,8 @@ def live_member(group: Any, key: str | None) -> Any:
     if not group:
         raise DataError("The h5py file is closed. Pass it while it is open, or pass its path.")
     if not isinstance(found := group.get(key or "."), h5py.Dataset):
+        if isinstance(found, h5py.Group) and is_sparse(found):
+            raise DataError(sparse_problem(f"{found.name!r} in {group.file.filename}"))
         problem = "is not one array" if key is None else f"has no dataset {key!r}"
         raise DataError(
             f"{group.name!r} in {group.file.filename} {problem}. Give a key: {listed(list(group))}."
@@ -72,9 +75,7 @@ class LiveListing(Listing):
                 found = self.owner[key or "/"]
             except (KeyError, RuntimeError, ValueError):
                 raise KeyError(key) from None
-            if not isinstance(found, h5py.Dataset):
-                raise KeyError(key)
-            return live_array(found)
+            return live_array(found) if isinstance(found, h5py.Dataset) else super().__getitem__(key)
 
 
 def _path_of(owner: Any) -> str | None:
@@ -95,6 +96,7 @@ class _LiveArray(StoredArray):
         super().__init__(path or dataset.file.filename, key, dataset.shape or (), dataset.dtype)
         self.problem = problem_of(dataset, self.label)
         self.chunks = dataset.chunks if dataset.id.get_create_plist().get_nfilters() else None
+        note_attributes(dataset, self)
         self._dataset = _Live(dataset, path, self)
         if dataset.is_virtual and path:
             dataset.file.flush()
@@ -116,6 +118,7 @@ class _Live:
         self.key, self.label = described.key, described.label
         self.shape, self.dtype = described.shape, described.dtype
         self.reopened: Any = None
+        self.watch = watched()
 
     def __getstate__(self) -> dict[str, Any]:
         if self.path is None:
@@ -147,7 +150,7 @@ class _Live:
                 f"{self.label} was closed, and is not in a file that can be opened again. Keep it open while "
                 "it is in use."
             )
-        found = pick(Listing(open_source(self.path)), self.key, self.path)[0]
+        found = pick(Listing(open_source(self.path, watch=self.watch)), self.key, self.path)[0]
         if found.problem:
             raise DataError(found.problem)
         grown = len(found.shape) == len(self.shape) and found.shape[:1] >= self.shape[:1]

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from keras_bigdata.base.errors import DataError
-from keras_bigdata.formats.hdf5.handles import beside, opened
+from keras_bigdata.formats.hdf5.handles import beside, opened, turn
 from keras_bigdata.storage.retries import retrying
 from keras_bigdata.storage.source import ByteSource
 
@@ -117,7 +117,7 @@ class Virtual:
         if _size(selection) != space.get_select_npoints():
             raise DataError(
                 f"{self.label} is a virtual dataset with a selection that is not a grid. Open its source "
-                "files, or copy it to a plain dataset with h5repack."
+                "files, or copy it to a plain dataset with h5py."
             )
         return selection
 
@@ -156,7 +156,22 @@ def _copy(part: _Part, box: list[list[int]], out: np.ndarray) -> None:
         values = _read(part.source, _with(part.selection, 0, part.selection[0][first:end])).reshape(-1)
         values = values[rows.start * per_row - first * per_slice :][: len(target[0]) * per_row]
         values = values.reshape(-1, *map(len, part.target[1:]))[(slice(None), *cuts[1:])]
+    values = _converted(values, out.dtype)
     out[_index(target, [low for low, _ in box])] = values.reshape(tuple(map(len, target)))
+
+
+def _converted(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """`values` as HDF5 converts them: it clamps a number that numpy would wrap round, and pairs fields by name."""
+    from h5py import h5t
+
+    if values.dtype == dtype or dtype.hasobject or not {values.dtype.kind, dtype.kind} <= set("iufV"):
+        return values
+    size = values.size * max(values.itemsize, dtype.itemsize)
+    room, background = np.zeros(size, np.uint8), np.zeros(size, np.uint8)
+    room[: values.nbytes].view(values.dtype)[:] = values.reshape(-1)
+    with turn():
+        h5t.convert(h5t.py_create(values.dtype), h5t.py_create(dtype), values.size, room, background)
+    return room[: values.size * dtype.itemsize].view(dtype)
 
 
 def _read(source: Any, selection: Selection) -> np.ndarray:

@@ -93,27 +93,33 @@ class _Contents(Container):
         """The named parts of a value that is several arrays; None if it is to be read as one."""
         if isinstance(value, Dict):
             return value
-        if isinstance(value, Array) and isinstance(value.data, Items) and len(value.shape) == 1:
-            value = value.data
+        if _is_objects(value, 2) and value.data and _is_record(Items(value.data[: value.shape[1]])):
+            width = value.shape[1]
+            self._gather(len(value.data))
+            return {str(number): Items(value.data[number::width]) for number in range(width)}
+        value = _items(value)
         if not isinstance(value, Items) or isinstance(value, Set) or not value:
             return None
         few = len(value) <= _MAX_PARTS and all(isinstance(item, Items | Dict | Array) for item in value)
         if few and (isinstance(value, Tuple) or len({_sort(item) for item in value}) > 1):
             return {str(number): item for number, item in enumerate(value)}
-        # Records, such as [{"x": ..., "y": ...}, ...] or [(x, y), ...], give a key for each column.
-        first = value[0]
-        mixed = isinstance(first, Tuple) and len({_sort(item) for item in first[:_MAX_PARTS]}) > 1
-        if not mixed and not isinstance(first, Dict):
+        # Records, such as [{"x": ..., "y": ...}, ...] or [[x, y], ...], give a key for each column.
+        first = _items(value[0])
+        if not _is_record(first) and not isinstance(first, Dict):
             return None
-        self._gathered += len(value) * (len(first) + 1)
-        if self._gathered > _MAX_GATHERED:
-            raise self._too_large()
+        self._gather(len(value) * (len(first) + 1))
+        value = list(map(_items, value))
         if any(type(row) is not type(first) or len(row) != len(first) for row in value):
             return None
         if isinstance(first, Dict) and any(row.keys() != first.keys() for row in value):
             return None
         names: Any = first.keys() if isinstance(first, Dict) else range(len(first))
         return {str(name): Items(row[name] for row in value) for name in names}
+
+    def _gather(self, count: int) -> None:
+        self._gathered += count
+        if self._gathered > _MAX_GATHERED:
+            raise self._too_large()
 
     def __len__(self) -> int:
         return len(self._leaves)
@@ -142,6 +148,24 @@ class _Contents(Container):
             label = f"{key!r} in {source.path}" if key else source.path
             source, offset = Latin1(source, offset, value.data.length, value.nbytes, label), 0
         return PlainArray(source, key, value.shape, value.dtype, offset, order=value.order)
+
+
+def _is_objects(value: Any, axes: int) -> bool:
+    return isinstance(value, Array) and isinstance(value.data, Items) and len(value.shape) == axes
+
+
+def _items(value: Any) -> Any:
+    """A vector of objects as the list that it was made from, and anything else as it is."""
+    return value.data if _is_objects(value, 1) else value
+
+
+def _is_record(row: Any) -> bool:
+    """Whether the items of a list or tuple are different things, such as an image and its label."""
+    if not isinstance(row, Items) or isinstance(row, Set):
+        return False
+    some = row[:_MAX_PARTS]
+    shapes = {item.shape for item in some if isinstance(item, Array) and item.data is not None}
+    return len(set(map(_sort, some))) > 1 or (len(shapes) > 1 and len(row) <= _MAX_PARTS)
 
 
 def _sort(value: Any) -> Any:
