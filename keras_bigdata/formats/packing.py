@@ -87,7 +87,7 @@ def packing_of(attributes: Mapping[str, Any], stored: np.dtype, label: str) -> P
 def _valid_range(attributes: Mapping[str, Any], stored: np.dtype, bits: np.dtype) -> list[Any]:
     """The lowest and highest valid value. A limit of another type than the stored one may be in unpacked units."""
     both = np.ravel(attributes.get("valid_range", ()))
-    limits = both if len(both) == 2 else (attributes.get("valid_min"), attributes.get("valid_max"))
+    limits: Any = both if len(both) == 2 else (attributes.get("valid_min"), attributes.get("valid_max"))
     return [
         limit.astype(stored).view(bits)[0]
         if len(limit) == 1 and native_dtype(limit.dtype) in (stored, bits)

@@ -159,7 +159,8 @@ class RowCache:
 
     @cached_property
     def _resident(self) -> RowBuffers:
-        columns, window, buffers = self._columns, self.plan.memory // 4, {}
+        columns, window = self._columns, self.plan.memory // 4
+        buffers: RowBuffers = {}
         target = target_rows(columns.rows, columns.cached_row_bytes, window)
         for layout in self.plan.resident:
             if isinstance(layout.shards[0], StackShard):

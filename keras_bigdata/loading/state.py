@@ -49,7 +49,7 @@ def _describe_array(array: DiskArray, cache: BlockCache, *, read: bool = True) -
         "files": len(array.layout.file_starts) - 1,
         "file_rows": digest([array.layout.file_starts.astype(np.int64)]),
         "values": values,
-        **({} if stored is array.layout else {"unpacked": unpacked}),
+        **({} if stored is array.layout or not array.files else {"unpacked": unpacked}),
     }
 
 

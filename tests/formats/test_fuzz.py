@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from keras_bigdata import DataError
+from keras_bigdata.formats.registry import identify
 from tests.formats.numpy_helpers import RECORD, container_of, rows_of, sample
 
 ROUNDS = int(os.environ.get("KBD_FUZZ_ROUNDS", "400"))
@@ -37,6 +38,7 @@ SEEDS = {
     "stored.npz": saved(np.savez, ARRAY[:2], np.arange(3)),
     "deflated.npz": saved(np.savez_compressed, ARRAY, {"y": [1]}),
     **{f"{protocol}.pkl": pickle.dumps(VALUE, protocol) for protocol in (0, 2, 5)},
+    "images-idx2-ubyte": b"\0\0\x0b\2\0\0\0\6\0\0\0\x19" + ARRAY.tobytes(),
     "labels.csv": 'Title;;\r\n\r\nFile;class;weight\r\n"a;b.npy";1;0,5\r\nç.npy;2;1.234,5\r\n'.encode(),
 }
 TELLING = [b"\xff" * 4, b"\0" * 4, b"\xff\xff\xff\x7f", b"9" * 20, b"-", b'"', b"\n", b",", b"#"]
@@ -62,7 +64,7 @@ def reorder_opcodes(data, rng):
 
 
 def read_everything(path):
-    container = container_of(path)
+    container = container_of(path) if path.suffix else identify(str(path))[1]
     for stored_array in container.values():
         shard = stored_array.shard(0 if stored_array.shape else None)
         assert math.prod(shard.shape) * shard.dtype.itemsize < 1 << 24
