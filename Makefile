@@ -31,6 +31,7 @@ bench: $(VENV)/bench.stamp
 	$(BIN)/python benchmarks/bridges.py
 	$(BIN)/python benchmarks/images.py
 	$(BIN)/python benchmarks/series.py
+	$(BIN)/python benchmarks/split_table.py
 	$(BIN)/python benchmarks/stack.py
 
 gpu-check:

@@ -10,6 +10,7 @@ from keras_bigdata.base.errors import DataError
 from keras_bigdata.formats.csv import ColumnShard
 from keras_bigdata.formats.dtypes import native_dtype, promoted
 from keras_bigdata.formats.shard import MemoryShard, Shard
+from keras_bigdata.formats.stack import StackShard
 from keras_bigdata.formats.strided import ContiguousShard
 
 
@@ -38,6 +39,32 @@ def concatenate(shards: Sequence[Shard], astype: Any = None) -> DiskArray:
     return DiskArray(
         [shard if len(shard) else MemoryShard(empty, shard.path) for shard in shards], dtype=dtype
     )
+
+
+def of_stacks(stacks: Sequence[StackShard], astype: np.dtype | None) -> DiskArray:
+    """The stacks as one array. numpy saves each text at its own width, so the first sample's says nothing."""
+    if astype is None and stacks[0].dtype.kind in "SU":
+        widest = max((stack.widest_text() for stack in stacks), key=lambda dtype: dtype.itemsize)
+        stacks = [stack.widened(widest) for stack in stacks]
+    return DiskArray(stacks)
+
+
+def recast(array: DiskArray, astype: Any) -> DiskArray:
+    """`array` cast after any cast of its own."""
+    return concatenate([_WholeArray(array)], astype)
+
+
+def before_recast(array: DiskArray) -> tuple[DiskArray, list[np.dtype]]:
+    """The array whose files or table name the rows of `array`, and the casts that lead from it to `array`."""
+    outer = array.layout.shards[0]
+    if not isinstance(inner := before_cast(outer), _WholeArray):
+        return array, []
+    origin, casts = before_recast(inner.array)
+    return origin, [*casts, outer.element if isinstance(outer, _CastRows) else array.dtype]
+
+
+def before_cast(shard: Shard) -> Shard:
+    return shard.rows if isinstance(shard, _Cast) else shard
 
 
 def _shape_hint(shard: Shard, first: Shard) -> str:
@@ -94,6 +121,23 @@ class _Cast(Shard):
     @property
     def row_bytes(self) -> int:
         return self.rows.row_bytes
+
+
+class _WholeArray(Shard):
+    """The rows that another array serves."""
+
+    cacheable = False
+
+    def __init__(self, array: DiskArray) -> None:
+        super().__init__(None, array.shape, array.dtype)
+        self.array = array
+
+    @property
+    def row_bytes(self) -> int:
+        return self.array.layout.row_bytes
+
+    def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
+        out[...] = self.array[start:stop]
 
 
 class _CastRows(_Cast):

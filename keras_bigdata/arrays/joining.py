@@ -1,47 +1,138 @@
-"""Which file a table's cell names, and labels joined to their samples on a table's `file` column."""
+"""Labels joined to their samples on the names of files in a table or a DataFrame."""
 
 import os
-import posixpath
-import unicodedata
-from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any, NamedTuple
+import warnings
+from typing import Any
 
 import numpy as np
 
+from keras_bigdata.arrays.concatenation import before_cast, before_recast
 from keras_bigdata.arrays.disk_array import DiskArray
+from keras_bigdata.arrays.file_names import Finder
 from keras_bigdata.base.errors import DataError, listed
+from keras_bigdata.base.rows import Rows, at
+from keras_bigdata.formats.csv import ColumnShard
+from keras_bigdata.formats.frames import Frame
 from keras_bigdata.formats.shard import MemoryShard
 from keras_bigdata.formats.stack import StackShard
 
+#: This many cells show whether a DataFrame's column is about the files at all.
+_PROBES = 100
 
-def joined_on_file(primary: DiskArray, labels: DiskArray) -> DiskArray | None:
-    """The table columns `labels` in the order of `primary`; None where the tables' own order is all there is."""
-    columns: list[Any] = labels.layout.shards
+
+def joined_on_file(primary: DiskArray, labels: DiskArray, rows: Rows | None = None) -> DiskArray | None:
+    """Table columns in the order of `primary`, or of some `rows` of it. None where their own order is all there is."""
+    primary = before_recast(primary)[0]
+    shards = list(map(before_cast, before_recast(labels)[0].layout.shards))
+    tables = [shard.table for shard in shards if isinstance(shard, ColumnShard)]
+    if len(tables) < len(shards):
+        return None
     stacks = [shard for shard in primary.layout.shards if isinstance(shard, StackShard)]
-    unnamed = [column.table for column in columns if column.table.file_column() is None]
-    if stacks and unnamed:
+    samples = [(stack, row) for stack in stacks for row in range(len(stack))]
+    if rows is not None:
+        if not stacks:
+            return None
+        samples = [samples[row] for row in at(rows, slice(None)).tolist()]
+    if isinstance(tables[0], Frame):
+        lines = _lines_of_frame(tables[0], primary, samples)
+    else:
+        lines = _lines_of_tables(tables, primary, labels, bool(stacks))
+    if lines is None:
+        return None
+    values = labels[:]
+    order = _of_samples(samples, lines, values) if stacks else _of_shards(primary, lines)
+    return (
+        None if order is None else DiskArray([MemoryShard(values[order], shards[0].path)], dtype=labels.dtype)
+    )
+
+
+#: Samples that have a file or a key of their own, each as a stack and a row in it.
+_Samples = list[tuple[StackShard, int]]
+
+
+def _paths(samples: _Samples) -> list[str]:
+    return [os.path.join(stack.path or "", stack.names[row]) for stack, row in samples]
+
+
+def _lines_of_tables(
+    tables: list[Any], primary: DiskArray, labels: DiskArray, stacked: bool
+) -> "_Lines | None":
+    unnamed = [table for table in tables if table.file_column() is None]
+    if stacked and unnamed:
         raise DataError(
             f"{unnamed[0].path} has no column 'file', so nothing says which sample a line belongs to. Name "
             f"the column of file names 'file'; the columns are {listed(unnamed[0].names)}."
         )
     if unnamed or not primary.files or primary.files == labels.files:
         return None
-    lines = _Lines(columns)
-    values = labels[:]
-    rows = _of_samples(stacks, lines, values) if stacks else _of_shards(primary, lines)
-    return (
-        None if rows is None else DiskArray([MemoryShard(values[rows], columns[0].path)], dtype=labels.dtype)
-    )
+    return _Lines(tables, [cell for table in tables for cell in table.text(table.file_column())])
+
+
+def _lines_of_frame(frame: Frame, primary: DiskArray, samples: _Samples) -> "_Lines | None":
+    """The names to join a DataFrame on. Unlike a table, it need have none: then it is taken as an array is."""
+    paths = _paths(samples) or primary.files
+    if not paths:
+        return None
+    finder, stated = Finder(list(dict.fromkeys(paths))), frame.file_column()
+    fits = len(frame) == (len(samples) or len(primary))
+    step = max(len(frame) // _PROBES, 1) if fits else 1
+    columns = {
+        name: _Lines([frame], frame.text(name))
+        for name in frame.names
+        if (name == stated or frame.holds_text(name) or (fits and samples))
+        and any(finder.find(cell, frame.path).numbers for cell in frame.text(name, step))
+    }
+    # In step already, a file may come twice with two labels, as in a list of pairs.
+    deciding = [name for name in columns if name == stated or frame.holds_text(name)] or columns
+    if fits and samples and any(columns[name].are_in_step(paths) for name in deciding):
+        return None
+    if stated in columns:
+        return columns[stated]
+    for name, lines in columns.items():
+        if frame.holds_text(name):
+            if (samples and name in frame.index_names) or lines.cover(paths):
+                return lines
+        elif name in deciding and lines.cover(paths):
+            if max(map(int, lines.cells)) > len(frame):
+                return lines
+            warnings.warn(
+                f"The numbers in {name!r} of {frame.path} could be its old row numbers, or the names of the files "
+                f"({primary.layout.where()}) in another order. The rows are taken as they stand. To join on those "
+                "numbers, name the column or index 'file'; to keep the order, pass .to_numpy().",
+                stacklevel=2,
+            )
+            return None
+    if stated and samples and fits:
+        warnings.warn(
+            f"{stated!r} of {frame.path} has names such as {frame.text(stated)[0]!r}, and the samples have names "
+            f"such as {paths[0]!r}, so the rows are taken as they stand. If their order is right, pass .to_numpy().",
+            stacklevel=2,
+        )
+    return None
 
 
 class _Lines:
-    """The lines of the tables, found by the file that they name."""
+    """The lines of the tables, found by the file that their `cells` name."""
 
-    def __init__(self, columns: list[Any]) -> None:
-        self.tables = [column.table for column in columns]
-        self.path = self.tables[0].path
-        self.cells = [cell for table in self.tables for cell in table.text(table.file_column())]
+    def __init__(self, tables: list[Any], cells: list[str]) -> None:
+        self.tables, self.cells, self.path = tables, cells, tables[0].path
+
+    def _named(self, paths: list[str]) -> tuple[list[int], list[list[int]]]:
+        """A number for each path, and the numbers that each cell could mean."""
+        distinct = {path: number for number, path in enumerate(dict.fromkeys(paths))}
+        finder = Finder(list(distinct))
+        return [distinct[path] for path in paths], [
+            finder.find(cell, self.path).numbers for cell in self.cells
+        ]
+
+    def are_in_step(self, paths: list[str]) -> bool:
+        """Whether each line names the path in its own place."""
+        return all(own in found for own, found in zip(*self._named(paths), strict=True))
+
+    def cover(self, paths: list[str]) -> bool:
+        """Whether each of `paths` has a line that names it alone."""
+        numbers, named = self._named(paths)
+        return {found[0] for found in named if len(found) == 1} == set(numbers)
 
     def where(self, line: int) -> str:
         for table in self.tables:
@@ -78,12 +169,8 @@ class _Lines:
         return [lines[distinct[path]] for path in paths]
 
 
-def _of_samples(stacks: list[StackShard], lines: _Lines, values: np.ndarray) -> list[int]:
-    samples = [(stack, row) for stack in stacks for row in range(len(stack))]
-    paths = [
-        os.path.join(stack.path, name) if stack.path else name for stack in stacks for name in stack.names
-    ]
-    found = lines.about(paths)
+def _of_samples(samples: _Samples, lines: _Lines, values: np.ndarray) -> list[int]:
+    found = lines.about(_paths(samples))
     for (stack, row), own in zip(samples, found, strict=True):
         if not own:
             example = f" (it has names such as {lines.cells[0]!r})" if lines.cells else ""
@@ -92,7 +179,7 @@ def _of_samples(stacks: list[StackShard], lines: _Lines, values: np.ndarray) -> 
                 "that sample out."
             )
         for line in own[1:]:
-            if values[line] != values[own[0]]:
+            if not np.array_equal(values[line], values[own[0]]):
                 raise DataError(
                     f"{lines.where(line)} gives {lines.cells[line]} the label {values[line]}, but "
                     f"{lines.where(own[0])} gives it {values[own[0]]}. Keep one line for each sample."
@@ -127,112 +214,3 @@ def _of_shards(primary: DiskArray, lines: _Lines) -> list[int] | None:
                 )
         rows += own
     return rows
-
-
-class Match(NamedTuple):
-    """The numbers of the paths that fit. Of two cells that fit one path, the greater `closeness` is meant."""
-
-    numbers: list[int]
-    closeness: tuple[int, int] = (0, 0)
-
-
-class Finder:
-    """Finds a path by its end. All the folders that a cell gives must agree: test/a is never train/a.
-
-    Where no path is spelled as the cell is, the suffix, letter case and a number's leading zeros may differ.
-    """
-
-    def __init__(self, paths: Sequence[str]) -> None:
-        self._given = paths
-        self._paths = list(map(_normal, _absolute(paths)))
-        self._indexes: dict[tuple[int, int], dict[str, list[int]]] = {}
-        self._known: dict[tuple[str, str], Match] = {}
-        self._spellings = list(_SPELLINGS)
-        if len({path.rpartition("/")[2] for path in self._paths}) == 1 < len(paths):
-            # As in patient_7/scan.npy, where the folder names the sample.
-            self._spellings.append((_loose, lambda path: _loose(posixpath.dirname(path))))
-
-    @cached_property
-    def names(self) -> list[str]:
-        return short_names(self._given)
-
-    def find(self, cell: str, table_path: str) -> Match:
-        if (cell, table_path) not in self._known:
-            self._known[cell, table_path] = self._find(_normal(cell), table_path) if cell else Match([])
-        return self._known[cell, table_path]
-
-    def _find(self, name: str, table_path: str) -> Match:
-        end = name.lstrip("/")
-        while end.startswith("../"):
-            end = end[3:]
-        depth = end.count("/") + 1
-        for level, (of_cell, _) in enumerate(self._spellings):
-            if numbers := self._index(level, depth).get(of_cell(end)):
-                nearest = numbers if len(numbers) == 1 else self._nearest(name, table_path, level, numbers)
-                return Match(nearest, (depth, -level))
-        return Match([])
-
-    def _index(self, level: int, depth: int) -> dict[str, list[int]]:
-        """The paths by their last `depth` steps."""
-        if (level, depth) not in self._indexes:
-            index: dict[str, list[int]] = {}
-            for number, path in enumerate(map(self._spellings[level][1], self._paths)):
-                index.setdefault("/".join(path.rsplit("/", depth)[-depth:]), []).append(number)
-            self._indexes[level, depth] = index
-        return self._indexes[level, depth]
-
-    def _nearest(self, name: str, table_path: str, level: int, numbers: list[int]) -> list[int]:
-        """Of paths that end alike, the one that `name` leads to from the files' folder or the table's."""
-        of_cell, of_path = self._spellings[level]
-        for folder in (self._root, _normal(os.path.dirname(os.path.abspath(table_path)))):
-            whole = of_cell(posixpath.normpath(posixpath.join(folder, name)))
-            if found := [number for number in numbers if of_path(self._paths[number]) == whole]:
-                return found
-        return numbers
-
-    @cached_property
-    def _root(self) -> str:
-        return self._paths[0].removesuffix(_normal(self.names[0]))
-
-
-def short_names(paths: Sequence[str]) -> list[str]:
-    """The paths from the folder that holds them all, which stay true when that folder moves."""
-    whole = _absolute(paths)
-    folder = os.path.join(os.path.commonpath(list(set(map(os.path.dirname, whole)))), "") if whole else ""
-    return [path.removeprefix(folder).replace(os.sep, "/") for path in whole]
-
-
-def _absolute(paths: Sequence[str]) -> list[str]:
-    folder = os.getcwd()
-    return [os.path.normpath(os.path.join(folder, path)) for path in paths]
-
-
-def _normal(name: str) -> str:
-    """One spelling for a path that was written on Windows, macOS or Linux."""
-    return posixpath.normpath(unicodedata.normalize("NFC", name).replace("\\", "/"))
-
-
-def _stem(name: str) -> str:
-    stem, suffix = posixpath.splitext(name)
-    return name if suffix[1:].isdigit() else stem
-
-
-def _loose(name: str) -> str:
-    """A spreadsheet turns the name 007 into the number 7."""
-    folder, slash, last = name.casefold().replace("\xa0", " ").rpartition("/")
-    return folder + slash + (last.lstrip("0") or "0" if last.isdigit() else last)
-
-
-def _loose_stem(name: str) -> str:
-    return _loose(_stem(name))
-
-
-#: How to spell a cell and a path before comparing them, strictest first.
-_SPELLINGS: list[tuple[Callable[[str], str], Callable[[str], str]]] = [
-    (str, str),
-    (str, _stem),
-    (_loose, _loose),
-    (_loose, _loose_stem),
-    (_stem, _stem),
-    (_loose_stem, _loose_stem),
-]

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from keras_bigdata.arrays.request import Request
 from keras_bigdata.base.errors import DataError, listed
 from keras_bigdata.formats.container import StoredArray
+from keras_bigdata.formats.frames import with_frame
 from keras_bigdata.formats.hdf5.live import live_array, live_member
 from keras_bigdata.formats.mapped import numpy_array
 from keras_bigdata.formats.registry import data_suffixes
@@ -19,7 +21,7 @@ from keras_bigdata.storage.locations import is_file, is_folder
 
 def pick_object(source: Any, key: str | None) -> tuple[StoredArray, tuple[str, ...]]:
     """A stored array for `source`, and the fields that `key` picks from its rows."""
-    h5py = sys.modules.get("h5py")
+    h5py, given = sys.modules.get("h5py"), (source, key)
     if h5py and isinstance(source, h5py.Group):
         source, key = live_member(source, key), None
     elif key is not None and hasattr(source, "columns"):
@@ -28,7 +30,7 @@ def pick_object(source: Any, key: str | None) -> tuple[StoredArray, tuple[str, .
                 f"The table has no column {key!r}. Its columns are {listed(list(source.columns))}."
             )
         source, key = source[key], None
-    return _stored_array(source), tuple(filter(None, (key or "").split("/")))
+    return with_frame(_stored_array(source), *given), tuple(filter(None, (key or "").split("/")))
 
 
 def _stored_array(source: Any) -> StoredArray:
@@ -95,7 +97,23 @@ def are_labels(words: Sequence[Any]) -> bool:
         return False
     distinct = dict.fromkeys(words)
     some = list(islice(distinct, 100))
-    if any(word.lower().endswith(data_suffixes()) or is_file(word) for word in some):
+    files = list(filter(is_file, some))
+    if any(word.lower().endswith(data_suffixes()) for word in some) or any(map(_is_spelt_as_path, files)):
+        return False
+    # A script or a note may happen to have a class's name.
+    if (len(files) == len(some) or len(distinct) == len(words)) and any(map(_holds_arrays, files)):
         return False
     # Classes often have folders of the same names, but they repeat.
     return len(distinct) < len(words) or not all(is_folder(word) or "*" in word for word in some)
+
+
+def _is_spelt_as_path(word: str) -> bool:
+    return "." in word or bool(os.path.dirname(word))
+
+
+def _holds_arrays(path: str) -> bool:
+    try:
+        Request().container(path)
+    except DataError:
+        return False
+    return True

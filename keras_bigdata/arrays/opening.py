@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from keras_bigdata.arrays.concatenation import cast_dtype, concatenate
+from keras_bigdata.arrays.concatenation import cast_dtype, concatenate, of_stacks, recast
 from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.arrays.layout import Layout
 from keras_bigdata.arrays.objects import are_labels, pick_object
@@ -50,7 +50,7 @@ def open_array(
         astype: The dtype to cast to. Without it, files that differ are promoted if nothing is lost.
         sample_axis: The stored axis that counts the samples: -1 for MATLAB v7.3.
         stack: Each file, or each key that the pattern `key` matches, is one sample. Only the first is
-            opened now; a bad one is named when it is reached.
+            opened now, unless they hold text; a bad one is named when it is reached.
 
     Raises:
         DataError: A file is missing, damaged or not what the arguments say.
@@ -80,6 +80,7 @@ def open_array(
         exact = all(holds(source.dtype, p.dtype) and p.dtype.kind in "biufc" for p in source.layout.shards)
         if type(source.layout) is Layout and exact:
             return concatenate(source.layout.shards, astype)
+        return recast(source, astype)
     return _from_stored([pick_object(source, key)], request, astype)
 
 
@@ -136,14 +137,14 @@ def _stacked(paths: list[str], request: Request, astype: Any) -> DiskArray:
         raise DataError(f"{paths[0]} may not hold the longest string. Give astype a width, such as 'U32'.")
     cast = None if astype is None else cast_dtype([model], astype)
     if not keys:
-        return DiskArray([StackShard(paths, request.sample_of_file, model, astype=cast)])
+        return of_stacks([StackShard(paths, request.sample_of_file, model, astype=cast)], cast)
     stacks = []
     for opener, found in chain([(first, keys)], (_open_keys(request, path) for path in paths[1:])):
         if not found and opener.container is not None and (known := known_keys(opener.container)):
             raise DataError(f"{opener.path} has no key that matches {request.key!r}. Its keys are {known}.")
         source = opener.location if isinstance(opener.location, ByteSource) else None
         stacks.append(StackShard(found, opener, model, path=opener.path, source=source, astype=cast))
-    return DiskArray(stacks)
+    return of_stacks(stacks, cast)
 
 
 def _open_keys(request: Request, path: str) -> tuple[KeyOpener, list[str]]:

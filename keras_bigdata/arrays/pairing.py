@@ -4,21 +4,25 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, reduce
+from itertools import combinations, product
 
 import numpy as np
 
 from keras_bigdata.arrays.concatenation import (
     TransposedContiguousShard,
     TransposedMemoryShard,
+    before_cast,
+    before_recast,
     concatenate,
     is_one_row,
+    recast,
     transposed,
 )
 from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.arrays.joining import joined_on_file
 from keras_bigdata.base.errors import DataError
-from keras_bigdata.formats.csv import ColumnShard
 from keras_bigdata.formats.registry import data_suffixes
 from keras_bigdata.formats.shard import Shard
 from keras_bigdata.formats.stack import StackShard
@@ -31,6 +35,15 @@ def align(arrays: dict[str, DiskArray]) -> dict[str, DiskArray]:
 
     The first array whose samples have names (many files, or a stack) keeps its order.
     """
+    origins = {name: before_recast(array) for name, array in arrays.items()}
+    placed = _aligned({name: origin for name, (origin, _) in origins.items()})
+    return {
+        name: arrays[name] if placed[name] is origin else reduce(recast, casts, placed[name])
+        for name, (origin, casts) in origins.items()
+    }
+
+
+def _aligned(arrays: dict[str, DiskArray]) -> dict[str, DiskArray]:
     first_name, first = next(iter(arrays.items()))
     if turned_shard := next(
         (p for p in first.layout.shards if isinstance(p, TransposedContiguousShard | TransposedMemoryShard)),
@@ -43,10 +56,36 @@ def align(arrays: dict[str, DiskArray]) -> dict[str, DiskArray]:
     rows = len(first)
     arrays = {name: array if array is first else _upright(array, rows) for name, array in arrays.items()}
     primary = next((name for name, array in arrays.items() if _has_names(array)), first_name)
+    kept = _listed_on_purpose(arrays)
     return {
-        name: array if name == primary else _beside(primary, arrays[primary], name, array)
+        name: array if name == primary else _beside(primary, arrays[primary], name, array, name in kept)
         for name, array in arrays.items()
     }
+
+
+def _listed_on_purpose(arrays: dict[str, DiskArray]) -> set[str]:
+    """The arrays that list an earlier one's samples in another order, as the halves of pairs do.
+
+    Paired by name, each sample would meet itself. Other keys of such a list keep its order too.
+    """
+    files = {name: array.layout.files for name, array in arrays.items() if len(array.layout.files) > 1}
+    samples = cache(lambda name: set(_samples(arrays[name])))
+    lists = [
+        files[later]
+        for earlier, later in combinations(files, 2)
+        if files[earlier] != files[later] and not samples(earlier).isdisjoint(samples(later))
+    ]
+    return {name for name in files if files[name] in lists}
+
+
+def _samples(array: DiskArray) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """The file and key of each stored array behind `array`."""
+    folder = os.getcwd()
+    for shard in map(before_cast, array.layout.shards):
+        keys = [shard.array_key]
+        if isinstance(shard, StackShard) and shard.path is not None:
+            keys = [(name,) for name in shard.names]
+        yield from product((os.path.normpath(os.path.join(folder, path)) for path in shard.paths), keys)
 
 
 def _has_names(array: DiskArray) -> bool:
@@ -67,15 +106,15 @@ def _upright(array: DiskArray, rows: int) -> DiskArray:
     )
 
 
-def _beside(primary_name: str, primary: DiskArray, name: str, array: DiskArray) -> DiskArray:
+def _beside(
+    primary_name: str, primary: DiskArray, name: str, array: DiskArray, keeps_order: bool
+) -> DiskArray:
     ours, theirs = primary.layout.shards, array.layout.shards
-    if (
-        all(isinstance(shard, ColumnShard) for shard in theirs)
-        and (found := joined_on_file(primary, array)) is not None
-    ):
+    if (found := joined_on_file(primary, array)) is not None:
         return found
-    shards = theirs
-    if (
+    if keeps_order:
+        shards = theirs
+    elif (
         len(ours) == len(theirs) == 1
         and isinstance(ours[0], StackShard)
         and isinstance(theirs[0], StackShard)
@@ -83,6 +122,8 @@ def _beside(primary_name: str, primary: DiskArray, name: str, array: DiskArray) 
         shards = [_stack_beside(primary_name, ours[0], name, theirs[0])]
     elif len(primary.files) > 1 and len(array.files) > 1:
         shards = _files_beside(primary_name, primary, name, array)
+    else:
+        shards = theirs
     if len(array) != len(primary):
         raise DataError(
             f"{name} has {len(array):,} rows in {array.layout.where()}, but {primary_name} has {len(primary):,} in "

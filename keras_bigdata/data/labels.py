@@ -149,7 +149,7 @@ def class_output(y: list[DiskArray], purpose: str) -> DiskArray:
         return y[0]
     if not y:
         raise ValueError(f"{purpose} needs labels, and this loader has no y.")
-    candidates = [array for array in y if _starts_with_classes(array)]
+    candidates = [array for array in y if starts_with_classes(array)]
     if len(candidates) != 1:
         raise ValueError(
             f"{purpose} needs one output with classes, but {len(candidates)} of the {len(y)} arrays in y "
@@ -158,12 +158,17 @@ def class_output(y: list[DiskArray], purpose: str) -> DiskArray:
     return candidates[0]
 
 
-def _starts_with_classes(array: DiskArray) -> bool:
+def starts_with_classes(array: DiskArray) -> bool:
     try:
         classes_of(next(scan(array.layout))[1])
     except BadLabel:
         return False
     return True
+
+
+def has_many_values(array: DiskArray) -> bool:
+    """Whether a label is a mask or a sequence, as far as the first one shows."""
+    return _stacked(first_row(array.layout)).size > 1
 
 
 def _read(array: DiskArray, rows: Rows, reader: LabelReader) -> Iterator[np.ndarray]:

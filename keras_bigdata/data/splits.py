@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from keras_bigdata.arrays.disk_array import DiskArray
+from keras_bigdata.arrays.joining import joined_on_file
 from keras_bigdata.arrays.opening import as_array
 from keras_bigdata.arrays.pairing import align
 from keras_bigdata.arrays.series import overlap
@@ -142,6 +143,10 @@ class Division:
         if isinstance(source, list | tuple) and len(source) in (total, len(self.rows)) and _are_names(source):
             source = np.array(list(map(os.fspath, source)))
         array = as_array(source)
+        if len(array) != total and not array.files:
+            joined = joined_on_file(self._primary, array, self._as_given)
+            if joined is not None:
+                return self._to_file_order(read_codes(joined, range(len(joined)), reader)[1])
         if len(array) == len(self.rows) != total and not array.files:
             return self._to_file_order(read_codes(array, range(len(array)), reader)[1])
         if len(array) != total and not array.files:

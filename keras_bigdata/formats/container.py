@@ -139,7 +139,9 @@ class StoredArray:
                     "Give the axis that counts the samples."
                 )
             sample_axis %= len(self.shape)
-        return self._shard(sample_axis, tuple(field))
+        shard = self._shard(sample_axis, tuple(field))
+        shard.array_key = (self.key, *field)
+        return shard
 
     def _shard(self, axis: int | None, field: tuple[str, ...]) -> Shard:
         """As `shard`, with a checked field and an axis that is None or within 0 .. ndim - 1."""

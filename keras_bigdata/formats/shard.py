@@ -32,6 +32,8 @@ class Shard:
     cacheable = True
     #: Where the bytes come from, if the rows are not in memory or another library's.
     source: ByteSource | None = None
+    #: Which of its file's arrays this is: the key, then any fields.
+    array_key: tuple[str, ...] = ()
 
     def __init__(self, path: str | None, shape: Sequence[int], dtype: np.dtype) -> None:
         self.path = path

@@ -11,6 +11,7 @@ from keras_bigdata.formats.dtypes import holds, native_dtype
 from keras_bigdata.formats.shard import Box, Shard
 from keras_bigdata.formats.strided import ContiguousShard
 from keras_bigdata.storage.cache import NO_CACHE, BlockCache
+from keras_bigdata.storage.retries import ReadFault
 from keras_bigdata.storage.source import ByteSource
 
 
@@ -34,7 +35,7 @@ class StackShard(Shard):
         self.sample_dtype = native_dtype(model.dtype) if astype is None else astype
         super().__init__(path, (len(names), *self.sample_shape), self.sample_dtype)
         self.names = names
-        self.source = source
+        self.source, self.array_key = source, model.array_key
         self._open_sample = open_sample
         self._casts = astype is not None
         self._sample_bytes = super().row_bytes
@@ -74,6 +75,25 @@ class StackShard(Shard):
         return self._with(
             _remedy="pad_to leaves these samples alone, since all that it looked at had one length. Check this one; "
             "if it is right, list it first, or save it at the others' length."
+        )
+
+    def widest_text(self) -> np.dtype:
+        """The dtype of the longest text. This opens every sample; a bad one is named when it is reached."""
+        widest = self.sample_dtype
+        for name in self.names:
+            try:
+                dtype = self._open_sample(name).dtype
+            except ReadFault:
+                raise
+            except DataError:
+                continue
+            if dtype.kind == widest.kind and dtype.itemsize > widest.itemsize:
+                widest = native_dtype(dtype)
+        return widest
+
+    def widened(self, dtype: np.dtype) -> "StackShard":
+        return self._with(
+            dtype=dtype, sample_dtype=dtype, _sample_bytes=np.empty(self.sample_shape, dtype).nbytes
         )
 
     def shape_of(self, row: int) -> tuple[int, ...]:

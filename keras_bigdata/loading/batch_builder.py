@@ -62,6 +62,8 @@ class BatchBuilder:
         #: The size of a batch as read, and of the latest from the user's functions, as far as they are known.
         self.batch_bytes = max(options.batch_size * columns.row_bytes, 1)
         self.transformed_bytes: int | None = None
+        #: Whether samples have turned out to be arrays that each have a length of their own.
+        self.meets_sequences = False
         self.functions = None
         if options.augment is not None or options.transform is not None:
             self.functions = Functions(options.augment, options.transform)
@@ -115,6 +117,7 @@ class BatchBuilder:
                     out = self._labels.encode(out)
                 values[name] = split_rows(out, size)
                 if out.dtype == object and isinstance(out.flat[0] if out.size else None, np.ndarray):
+                    self.meets_sequences = True
                     values[name] = [
                         self._pad(arrays[name].layout, part, rows[i * size :])
                         for i, part in enumerate(values[name])

@@ -52,7 +52,7 @@ class ArrayPipeline(Pipeline):
         self._prefetcher: Prefetcher | None = None
         self._evaluation: ArrayPipeline | None = None
         self.change(options, make_plan(columns, rows, options, like))
-        warn_of_weakness(columns, cache.plan, self.plan)
+        warn_of_weakness(columns, cache.plan, self.plan, rows)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_builder": None, "_prefetcher": None, "_finalizer": None}
@@ -216,7 +216,7 @@ class ArrayPipeline(Pipeline):
         self.stop_prefetch()
         if plan is not self.plan:
             self.change(self.options, plan)
-            warn_of_weakness(self.columns, self.cache.plan, plan)
+            warn_of_weakness(self.columns, self.cache.plan, plan, self.rows)
         return replace(epoch, schedule=self.schedule)
 
 

@@ -11,6 +11,7 @@ from keras_bigdata.base.rows import Rows
 from keras_bigdata.data.columns import Columns
 from keras_bigdata.loading.memory import MemoryPlan
 from keras_bigdata.loading.options import Options
+from keras_bigdata.loading.rereading import rereads_at_random, rereads_in_order
 from keras_bigdata.order.plans import BatchPlan, FullShuffle, InOrder, Schedule, Shuffle
 from keras_bigdata.order.window_shuffle import FEWEST_WHEN_GROWN, WindowShuffle, block_edges, target_rows
 
@@ -101,19 +102,23 @@ def _checkpoint_rows(columns: Columns) -> int:
     return max((min(each.block_rows * step, len(each)) for each in shards if each.checkpointed), default=0)
 
 
-def warn_of_weakness(columns: Columns, budget: MemoryPlan, plan: BatchPlan) -> None:
+def warn_of_weakness(columns: Columns, budget: MemoryPlan, plan: BatchPlan, rows: Rows) -> None:
     """Say so if `memory` makes this plan mix badly or read slowly."""
     shuffle = plan.shuffle
     where, memory = columns.primary.layout.where(), format_bytes(budget.memory)
-    if (
-        shuffle.kind == "balanced"
-        and budget.block_rows
-        and columns.rows * columns.cached_row_bytes > budget.memory
-    ):
+    # Three quarters of memory hold data.
+    roomy = f'"{math.ceil(columns.rows * columns.cached_row_bytes * 4 / 3e6) + 1}MB"'
+    if shuffle.kind == "balanced" and rereads_at_random(columns, budget, rows):
         problem = (
             f"balanced() draws rows from all over {where}, and each one costs a block of "
-            f"{budget.block_rows:,} rows. Raise memory to hold the data, use class_weights() instead, or "
+            f"{budget.block_rows:,} rows. Raise memory to {roomy}, use class_weights() instead, or "
             "rewrite the data with `keras-bigdata repack`."
+        )
+    elif shuffle.kind == "none" and rereads_in_order(columns, budget, rows):
+        problem = (
+            f"The rows of this subset jump about {where}, and most jumps cost a block of {budget.block_rows:,} "
+            f"rows. Give subset() the rows in ascending order, raise memory to {roomy}, or rewrite the data "
+            "with `keras-bigdata repack`."
         )
     elif not isinstance(plan, WindowShuffle):
         return

@@ -23,7 +23,8 @@ _ROW_BYTES = 48
 class _Group(NamedTuple):
     start: int
     stop: int
-    batches: "Future[list[Batch]]"
+    #: None stands for a batch that there was no room for.
+    batches: "Future[list[Batch | None]]"
 
 
 class Prefetcher:
@@ -41,7 +42,7 @@ class Prefetcher:
         self.end = builder.plan.schedule.end_from(offset)
         self._submitted = offset
         self._groups: deque[_Group] = deque()
-        self._ready: list[Batch] = []
+        self._ready: list[Batch | None] = []
         self._transforming: Lookahead[int, Batch] = Lookahead()
         self._processes = builder.workers.processes()
         self._windows = (
@@ -85,7 +86,7 @@ class Prefetcher:
         """
         offset = self.offset
         if self._ready:
-            batch = self._ready.pop()
+            batch = self._ready.pop() or self.builder.read_one(self.pass_number, offset)
         elif self.builder.functions is None:
             self._top_up(offset, self._limit())
             batch = _pick(self.builder, self.pass_number, self._groups[0], offset)
@@ -126,7 +127,10 @@ class Prefetcher:
             stop = self._submitted = min(start + size * self._step, self.end)
             self._next_group = 2 * size
             runs = [] if self._windows is None else self._windows.runs(start, stop)
-            task = (self.builder, self.pass_number, start, stop, runs, self._processes)
+            room = max(
+                size * self.builder.batch_bytes, self.builder.cache.batches.capacity // (self._depth + 2)
+            )
+            task = (self.builder, self.pass_number, start, stop, runs, self._processes, room)
             groups.append(_Group(start, stop, self.builder.readers.submit(_read, *task)))
             if self._windows is not None:
                 self._windows.prefetch(self.offset, stop)
@@ -148,16 +152,37 @@ class Prefetcher:
 
 
 def _read(
-    builder: BatchBuilder, number: int, start: int, stop: int, runs: WindowRuns, processes: Any
-) -> list[Batch]:
-    return builder.read(builder.plan.rows(number, start, stop), runs, processes)
+    builder: BatchBuilder, number: int, start: int, stop: int, runs: WindowRuns, processes: Any, room: int
+) -> list[Batch | None]:
+    """The batches of a group. Where their size shows only as they are read, no more than fit in `room` bytes."""
+    rows, size = builder.plan.rows(number, start, stop), builder.plan.schedule.batch_size
+    batches: list[Batch | None] = []
+    while len(rows) and builder.columns.ragged and (builder.meets_sequences or not batches):
+        if room < builder.batch_bytes:
+            return batches + [None] * -(-len(rows) // size)
+        batches += builder.read(rows[:size], _first_runs(runs, size), processes)
+        rows, room = rows[size:], room - sum(map(leaf_bytes, leaves(batches[-1])))
+    return [*batches, *builder.read(rows, runs, processes)] if len(rows) else batches
+
+
+def _first_runs(runs: WindowRuns, rows: int) -> WindowRuns:
+    """Take the windows of that many rows off the front of `runs`."""
+    taken: WindowRuns = []
+    while runs and rows:
+        count, window = runs.pop(0)
+        if count > rows:
+            runs.insert(0, (count - rows, window))
+        taken.append((min(count, rows), window))
+        rows -= taken[-1][0]
+    return taken
 
 
 def _pick(builder: BatchBuilder, pass_number: int, group: _Group, offset: int) -> Batch:
     """A batch of a group. If the group failed, its batches are read singly, so that only the bad one fails."""
     if group.batches.exception() is not None:
         return builder.read_one(pass_number, offset, has_failed=True)
-    return group.batches.result()[(offset - group.start) // builder.plan.schedule.step]
+    batch = group.batches.result()[(offset - group.start) // builder.plan.schedule.step]
+    return builder.read_one(pass_number, offset) if batch is None else batch
 
 
 # The next window is whole by the time that this share of the current one has been read.

@@ -1,5 +1,6 @@
 """Mean, spread and range of data that does not fit in memory."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any
@@ -10,6 +11,7 @@ from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.arrays.opening import as_array
 from keras_bigdata.arrays.scan import scan
 from keras_bigdata.base.arguments import overridden
+from keras_bigdata.base.errors import DataError
 from keras_bigdata.base.nests import leaves, map_nest, name_leaves
 from keras_bigdata.base.progress import progress
 from keras_bigdata.base.rows import Rows, ascending
@@ -18,7 +20,8 @@ from keras_bigdata.data.statistics import Axis, AxisMoments
 from keras_bigdata.loading.cursor import has_cursor
 from keras_bigdata.loading.iteration import OnePass
 from keras_bigdata.loading.loader import Loader
-from keras_bigdata.loading.pipeline import pipeline_of
+from keras_bigdata.loading.options import EVALUATION
+from keras_bigdata.loading.pipeline import ArrayPipeline, pipeline_of
 from keras_bigdata.loading.views import view_of
 
 
@@ -26,8 +29,8 @@ def statistics(data: Any, axis: Axis = None, *, ddof: int = 0, verbose: bool = T
     """`count`, `mean`, `std`, `variance`, `min` and `max` in one pass; `axis` and `ddof` are as in numpy.
 
     `data` is anything that a Loader takes as x, or a loader. Of a loader it measures x as the model gets
-    it: each of its own rows once, after `transform` and without `augment`. Several inputs give a tuple
-    or dict of results.
+    it: each of its own rows once, after `transform` and without `augment` or padding. Several inputs
+    give a tuple or dict of results.
 
     >>> stats = kbd.statistics(train, axis=(0, 1, 2))
     >>> keras.layers.Normalization(mean=stats.mean, variance=stats.variance)
@@ -46,8 +49,37 @@ def statistics(data: Any, axis: Axis = None, *, ddof: int = 0, verbose: bool = T
     else:
         if pipeline and pipeline.options.world_size > 1:
             data = view_of(data, pipeline.view(rank=0, world_size=1))
+        if pipeline and _pads_inputs(pipeline):
+            return _without_padding(data, axis, ddof, verbose)
         sums = _of_batches(data, axis, verbose)
+    return _results(sums, ddof, places)
+
+
+def _results(sums: Any, ddof: int, places: np.ndarray | None = None) -> Any:
     return map_nest(lambda one: one.result(ddof, places), sums)
+
+
+def _pads_inputs(pipeline: ArrayPipeline) -> bool:
+    inputs = (pipeline.columns.arrays[name] for name in leaves(pipeline.columns.nest[0]))
+    return pipeline.options.pad_to is not None and any(array.dtype == object for array in inputs)
+
+
+def _without_padding(loader: Loader, axis: Axis, ddof: int, verbose: bool) -> Any:
+    """Nobody can tell where a transform has moved the padding, but a batch of one sample needs none."""
+    singly = view_of(loader, pipeline_of(loader).view(**EVALUATION, batch_size=1, pad_to="longest"))
+    try:
+        return _results(_of_batches(singly, axis, verbose), ddof)
+    except DataError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+    results = _results(_of_batches(loader, axis, verbose), ddof)
+    warnings.warn(
+        f"These statistics count the padding, since a sample at its own length could not be measured ({cause}). "
+        "To leave it out, measure loader.with_options(transform=None), with the padded axis in axis=.",
+        stacklevel=3,
+    )
+    return results
 
 
 def _of_arrays(arrays: Any, rows: Rows | None, axis: Axis, verbose: bool) -> Any:

@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, Self, TypeVar
@@ -12,8 +13,16 @@ import numpy as np
 from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.base.arguments import whole
 from keras_bigdata.base.errors import listed
+from keras_bigdata.base.nests import map_nest
 from keras_bigdata.base.rows import Rows, ascending, select
-from keras_bigdata.data.labels import class_output, classes_of, read_codes
+from keras_bigdata.data.labels import (
+    class_output,
+    classes_of,
+    has_many_values,
+    read_codes,
+    starts_with_classes,
+)
+from keras_bigdata.data.part_names import training_parts, unknown_parts
 from keras_bigdata.data.split_table import read_split, write_split
 from keras_bigdata.data.splits import Division
 from keras_bigdata.loading.cursor import Cursor
@@ -21,8 +30,15 @@ from keras_bigdata.loading.options import EVALUATION
 from keras_bigdata.loading.pipeline import ArrayPipeline, pipeline_of
 from keras_bigdata.order.balance import Balance, BalancedShuffle
 from keras_bigdata.order.splits import apportion, exact_shares
+from keras_bigdata.storage.retries import ReadFault
 
 View = TypeVar("View")
+
+_WEIGH_PIXELS = (
+    "For a class at each pixel or step, use sample weights in place of class_weight=: take "
+    "`counts = sum(np.bincount(y.ravel(), minlength=classes) for x, y in loader)`, then train on "
+    "`loader.with_options(transform=lambda x, y: (x, y, counts.mean() / counts[y]))`."
+)
 
 
 def view_of(loader: View, pipeline: ArrayPipeline, cursor: Cursor | None = None) -> View:
@@ -99,7 +115,8 @@ class Views:
     def split_by(self, csv: str | os.PathLike[str]) -> dict[str, Self]:
         """Divide the rows as a table with the columns `file`, `split` and optionally `row` says.
 
-        The keys are the parts' names in lower case. "train" keeps every option; the others are for evaluation.
+        The keys are the parts' names in lower case. "train", "training" and the like keep every option; the
+        others are for evaluation.
 
         >>> parts = loader.split_by("splits.csv")
         >>> model.fit(parts["train"], validation_data=parts["val"])
@@ -108,7 +125,16 @@ class Views:
         names, parts = read_split(csv, pipeline_of(self).columns.primary, division.rows)
         division.refuse_overlap(parts, f"Give whole files to each part in {os.fspath(csv)}, or leave a gap.")
         chosen = {name: select(division.rows, parts == part) for part, name in enumerate(names)}
-        return {name: self._part(rows, name == "train") for name, rows in chosen.items() if len(rows)}
+        training = training_parts(names)
+        options = pipeline_of(self).options
+        trains = any(getattr(options, name) != value for name, value in EVALUATION.items())
+        if trains and not training and (unknown := unknown_parts(names)):
+            warnings.warn(
+                f"{os.fspath(csv)} has no part named 'train', so {listed(unknown)} will come in file order and "
+                "without augment. To train on one, name it 'train', or use its with_options(shuffle=True).",
+                stacklevel=2,
+            )
+        return {name: self._part(rows, name in training) for name, rows in chosen.items() if len(rows)}
 
     def balanced(self, shares: Mapping[Any, float] | Sequence[float] | None = None) -> Self:
         """A view that draws the classes equally often, or in the given shares. A pass keeps its length.
@@ -118,7 +144,7 @@ class Views:
         >>> model.fit(train.balanced({"normal": 3, "fraud": 1}), validation_data=val)
         """
         rows = ascending(pipeline_of(self).rows)
-        found, codes = self._classes(rows, "balanced()")
+        found, codes = self._classes(rows, self._class_output("balanced()"))
         weights = [1.0] * len(found) if shares is None else _weights(shares, found, self.class_names)
         draws = apportion(len(rows), exact_shares(weights))
         if any(weight and not count for weight, count in zip(weights, draws, strict=True)):
@@ -129,22 +155,39 @@ class Views:
         plan = BalancedShuffle(Balance(rows, codes, draws), pipeline.schedule, pipeline.options.seed)
         return view_of(self, pipeline.view(like=plan))
 
-    def class_weights(self) -> dict[Any, float]:
+    def class_weights(self) -> Any:
         """For `fit(class_weight=)`: rows / (classes x rows of the class), for each class that a pass serves.
+
+        Where several outputs hold classes, the result has the structure of y, with a dict for each of those
+        and None for the others. Keras takes such weights only as sample weights, from a `transform`.
 
         >>> model.fit(train, class_weight=train.class_weights())
         """
+        pipeline = pipeline_of(self)
+        columns = pipeline.columns
+        several = pipeline.labels is None and len(columns.y) > 1
+        if several and len(classes := list(filter(starts_with_classes, columns.y))) > 1:
+            outputs = map_nest(columns.arrays.__getitem__, columns.nest[1])
+            return map_nest(lambda array: self._weights_of(array) if array in classes else None, outputs)
+        try:
+            return self._weights_of(self._class_output("class_weights()"))
+        except ValueError as error:
+            if not isinstance(error, ReadFault) and any(map(has_many_values, columns.y)):
+                raise type(error)(f"{error} {_WEIGH_PIXELS}") from None
+            raise
+
+    def _weights_of(self, array: DiskArray) -> dict[Any, float]:
         rows = ascending(pipeline_of(self).rows)
-        found, codes = self._classes(rows, "class_weights()")
+        found, codes = self._classes(rows, array)
         counts = pipeline_of(self).plan.class_counts(rows, codes)
         served = {label: count for label, count in zip(found, counts.tolist(), strict=True) if count}
         return {label: len(codes) / (len(served) * count) for label, count in served.items()}
 
-    def _classes(self, rows: Rows, purpose: str) -> tuple[list[Any], np.ndarray]:
+    def _classes(self, rows: Rows, array: DiskArray) -> tuple[list[Any], np.ndarray]:
         """The classes in `rows`, as batches have them, and each row's place among those."""
         labels = pipeline_of(self).labels
         reader = classes_of if labels is None else labels.encode
-        found, codes = read_codes(self._class_output(purpose), rows, reader)
+        found, codes = read_codes(array, rows, reader)
         return found.tolist(), codes
 
     def _class_output(self, purpose: str) -> DiskArray:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_bigdata.base.forks import Lock
 from keras_bigdata.base.rows import Rows, at, count_codes, slices, smallest_type, take_turns
 from keras_bigdata.order.permutation import derive, permute, shuffled
 from keras_bigdata.order.plans import BatchPlan, Schedule, Shuffle
@@ -83,12 +84,15 @@ class BalancedShuffle(BatchPlan):
         super().__init__(schedule)
         self._balance, self._seed = balance, seed
         self._latest: tuple[int, np.ndarray] | None = None
+        self._lock = Lock()
 
     def rows(self, pass_number: int, start: int, stop: int) -> np.ndarray:
-        latest = self._latest
-        if latest is None or latest[0] != pass_number:
-            latest = self._latest = pass_number, self._balance.rows(self._seed, pass_number)
-        return at(latest[1], self.schedule.places(start, stop))
+        # All readers ask at once, and each would build a table of its own beside the last pass's.
+        with self._lock:
+            if self._latest is None or self._latest[0] != pass_number:
+                self._latest = None
+                self._latest = pass_number, self._balance.rows(self._seed, pass_number)
+            return at(self._latest[1], self.schedule.places(start, stop))
 
     def for_view(self, schedule: Schedule, seed: int) -> BatchPlan:
         return BalancedShuffle(self._balance, schedule, seed)

@@ -110,8 +110,7 @@ def test_a_file_that_changes_between_two_reads_is_an_error():
 
 
 def test_names_of_any_length_are_never_cut():
-    with pytest.raises(kbd.DataError, match=r"1\.npy.*astype="):
-        stack("y", ["cat", "horse"])[:]
+    assert stack("y", ["cat", "horse"])[:].tolist() == ["cat", "horse"]
     assert kbd.open_array("y", stack=True, astype="U9")[:].tolist() == ["cat", "horse"]
     with pytest.raises(kbd.DataError, match="width"):
         kbd.open_array("y", stack=True, astype=str)

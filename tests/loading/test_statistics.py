@@ -127,3 +127,23 @@ def test_figures_for_each_sample_come_in_a_subsets_order(transform):
     x, rows = np.random.default_rng(0).normal(size=(50, 3)), [7, 49, 0, 7, 21]
     found = kbd.statistics(kbd.Loader(x, transform=transform).subset(rows), axis=1, verbose=False)
     np.testing.assert_allclose([found.mean, found.std], [x[rows].mean(axis=1), x[rows].std(axis=1)])
+
+
+@pytest.fixture
+def uneven(tmp_path):
+    for number, clip in enumerate(np.split(VALUES[:, 0], [10, 200])):
+        np.save(tmp_path / f"{number}.npy", clip)
+    return kbd.open_array(tmp_path, stack=True)
+
+
+@pytest.mark.parametrize("pad_to", ["longest", 500])
+def test_padding_is_left_out_wherever_a_transform_moves_it(uneven, pad_to):
+    loader = kbd.Loader(uneven, [0, 1, 1], pad_to=pad_to, transform=lambda x, y: (2 * x[:, ::-1], y))
+    assert_as_numpy(kbd.statistics(loader.shard(1, 2), axis=(0, 1)), 2 * VALUES[:, 0], 0)
+
+
+def test_a_transform_that_needs_the_padding_gets_it_with_a_warning(uneven):
+    loader = kbd.Loader(uneven, pad_to=200, transform=lambda x: (x.reshape(len(x), 2, 100, -1),))
+    with pytest.warns(UserWarning, match="count the padding.*reshape.*transform=None"):
+        assert kbd.statistics(loader).count == 2 * VALUES[:, 0].size
+    assert kbd.statistics(loader.with_options(transform=None)).count == VALUES[:, 0].size

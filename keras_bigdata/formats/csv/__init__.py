@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -61,6 +62,7 @@ class Table:
         start = find_header(rows, [fold(expected)] if expected else USUAL_NAMES, path)
         self._header_line, self._header = rows[start]
         self.names = [name for name in self._header if name]
+        self.width = len(self._header)
         self._folded = [fold(name) for name in self.names]
         self._lowered = {name.lower() for name in self.names}
         body = [row for row in rows[start + 1 :] if not self._repeats_header(*row)]
@@ -126,6 +128,10 @@ class Table:
 
     def text(self, name: str) -> list[str]:
         """A column as it is written, with "" for an empty cell."""
+        return self._cells(self.place(name))
+
+    def place(self, name: str) -> int:
+        """Where a column stands among the `width` cells of the header."""
         places = [at for at, known in enumerate(self._header) if known == name]
         places = places or [
             at for at, known in enumerate(self._header) if known and fold(known) == fold(name)
@@ -137,7 +143,7 @@ class Table:
             )
         if len(places) > 1:
             raise DataError(f"{self.path} has {len(places)} columns named {name!r}. Rename all but one.")
-        return self._cells(places[0])
+        return places[0]
 
     def column(self, name: str) -> np.ndarray:
         """A column as int64, float64 or bool where every cell is one, and otherwise as strings."""
@@ -262,10 +268,9 @@ def read_table(path: str | os.PathLike[str]) -> Table:
 class ColumnShard(MemoryShard):
     """A column's values, which remember their table, so that they can be joined on its file column."""
 
-    def __init__(self, values: np.ndarray, table: Table, name: str) -> None:
-        super().__init__(values, table.path)
+    def __init__(self, values: np.ndarray, table: Any, path: str) -> None:
+        super().__init__(values, path)
         self.table = table
-        self.name = name
 
 
 class _ColumnArray(MemoryArray):
@@ -274,7 +279,7 @@ class _ColumnArray(MemoryArray):
         self.table = table
 
     def _shard(self, axis: int | None, field: tuple[str, ...]) -> Shard:
-        return ColumnShard(self.values, self.table, self.key) if axis == 0 else super()._shard(axis, field)
+        return ColumnShard(self.values, self.table, self.path) if axis == 0 else super()._shard(axis, field)
 
 
 class _Columns(Container):

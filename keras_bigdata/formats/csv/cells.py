@@ -51,7 +51,12 @@ def decode_text(data: bytes, path: str) -> str:
             f"{path} holds binary data, or text in another encoding than UTF-8, UTF-16, UTF-32 or "
             "Windows-1252. Save it as CSV in UTF-8."
         )
-    text = str(decoded).rstrip("\0\x1a")
+    return plain_text(str(decoded), path)
+
+
+def plain_text(text: str, path: str) -> str:
+    """`text` without the marks that nobody sees."""
+    text = text.rstrip("\0\x1a")
     if _NOT_TEXT.search(text):
         raise DataError(f"{path} is not a table: it holds binary data. Save it as CSV, or rename it.")
     # macOS writes an accent as a character of its own, which would make one class look like two.
@@ -65,6 +70,10 @@ def split_cells(text: str, path: str) -> tuple[str, list[Row]]:
     else:
         # Commas come last since they also occur in numbers; a single column has no separator.
         separator = max("\t;,|\0", key=lambda candidate: _fit(text[: 1 << 16], candidate))
+    return separator, split_rows(text, separator, path)
+
+
+def split_rows(text: str, separator: str, path: str) -> list[Row]:
     rows: list[Row] = []
     try:
         rows.extend(_rows(text, separator, strict=True))
@@ -74,7 +83,7 @@ def split_cells(text: str, path: str) -> tuple[str, list[Row]]:
             f"{path} cannot be split into cells after line {line}: {error}. Look there for a quote that is "
             "not closed. A quote inside a cell is written twice."
         ) from error
-    return separator, rows
+    return rows
 
 
 def _rows(text: str, separator: str, strict: bool) -> Iterator[Row]:
