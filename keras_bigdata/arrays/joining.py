@@ -13,6 +13,7 @@ from keras_bigdata.base.errors import DataError, listed
 from keras_bigdata.base.rows import Rows, at
 from keras_bigdata.formats.csv import ColumnShard
 from keras_bigdata.formats.frames import Frame
+from keras_bigdata.formats.registry import data_suffixes
 from keras_bigdata.formats.shard import MemoryShard
 from keras_bigdata.formats.stack import StackShard
 
@@ -79,7 +80,7 @@ def _lines_of_frame(frame: Frame, primary: DiskArray, samples: _Samples) -> "_Li
     columns = {
         name: _Lines([frame], frame.text(name))
         for name in frame.names
-        if (name == stated or frame.holds_text(name) or (fits and samples))
+        if (name == stated or _may_name_files(frame, name, bool(samples), fits))
         and any(finder.find(cell, frame.path).numbers for cell in frame.text(name, step))
     }
     # In step already, a file may come twice with two labels, as in a list of pairs.
@@ -109,6 +110,15 @@ def _lines_of_frame(frame: Frame, primary: DiskArray, samples: _Samples) -> "_Li
             stacklevel=2,
         )
     return None
+
+
+def _may_name_files(frame: Frame, name: str, stacked: bool, fits: bool) -> bool:
+    """Whether a column that is not called `file` is worth a look."""
+    if stacked:
+        return fits or frame.holds_text(name)
+    # A few shards, such as 0.npy and 1.npy, could share their stems with any column of categories.
+    first = frame.text(name, len(frame))[0]
+    return frame.holds_text(name) and (name in frame.index_names or first.lower().endswith(data_suffixes()))
 
 
 class _Lines:

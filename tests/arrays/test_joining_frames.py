@@ -78,7 +78,9 @@ def test_numbers_are_names_unless_they_may_be_row_numbers():
 def test_rows_of_shards_are_joined_on_a_frame():
     x = [save("a.npy", [0, 1]), save("b.npy", [2, 3])]
     assert one_pass(x, column(file=list("baba"), row=[0, 0, 1, 1]))[1].tolist() == [0, 1, 2, 3]
-    assert one_pass(x, column(file=list("wxyz")))[1].tolist() == LABELS
+    assert one_pass(x, column(shard=["b.npy", "a.npy"] * 2))[1].tolist() == [0, 1, 2, 3]
+    for labels in (column(file=list("wxyz")), column(grade=list("baba"))):
+        assert one_pass(x, labels)[1].tolist() == LABELS
 
 
 def test_lists_in_a_frame_are_joined_and_padded(clips):

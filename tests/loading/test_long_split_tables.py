@@ -105,7 +105,7 @@ def test_a_fault_far_down_gets_the_same_message(loader, tmp_path, monkeypatch, l
 @pytest.mark.parametrize("suffix", [".csv", ".tsv"])
 @pytest.mark.parametrize("groups", [None, "file"])
 @pytest.mark.parametrize(
-    "name", ["{}.npy", "a,b;c;d|{}.npy", '#"{}".npy', " {}.npy", "a\tb\tc {}.npy", "{}/file"]
+    "name", ["{}.npy", "a,b;c;d|{}.npy", '#"{}".npy', " {}.npy", "a\tb\tc {}.npy", "{}/file.npy"]
 )
 def test_whatever_save_split_wrote_is_read(tmp_path, in_blocks, name, groups, suffix):
     loader = kbd.Loader(save_parts(tmp_path, [2] * 120, [name.format(number) for number in range(120)]))
@@ -120,7 +120,7 @@ def test_save_split_refuses_names_that_split_by_would(loader, tmp_path):
 
 
 def test_the_text_is_not_held(tmp_path):
-    loader = kbd.Loader(save_parts(tmp_path, [200_000], ["x" * 80]))
+    loader = kbd.Loader(save_parts(tmp_path, [200_000], ["x" * 80 + ".npy"]))
     train, val = loader.split([0.8, 0.2])
     kbd.save_split(tmp_path / "s.csv", train=train, val=val)
     tracemalloc.start()
