@@ -131,9 +131,8 @@ class _Lines:
         """A number for each path, and the numbers that each cell could mean."""
         distinct = {path: number for number, path in enumerate(dict.fromkeys(paths))}
         finder = Finder(list(distinct))
-        return [distinct[path] for path in paths], [
-            finder.find(cell, self.path).numbers for cell in self.cells
-        ]
+        named = [finder.find(cell, self.path).numbers for cell in self.cells]
+        return [distinct[path] for path in paths], named
 
     def are_in_step(self, paths: list[str]) -> bool:
         """Whether each line names the path in its own place."""

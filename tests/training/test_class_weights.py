@@ -19,6 +19,10 @@ def loss_in_fit(model, loss, sequence):
     return model.fit(sequence, verbose=0).history["loss"][0]
 
 
+def identity(name):
+    return keras.layers.Dense(3, kernel_initializer="identity", name=name)
+
+
 def balanced_loss(probabilities, labels):
     chosen = np.take_along_axis(probabilities, labels[..., None], -1).ravel()
     return np.mean(-np.log(chosen) * compute_sample_weight("balanced", labels.ravel()))
@@ -37,7 +41,7 @@ def test_each_of_several_outputs_is_weighed_by_its_own_classes():
         return x, y, {name: np.array([weights[name][label] for label in y[name]]) for name in y}
 
     given = keras.Input((3,))
-    model = keras.Model(given, {name: keras.layers.Rescaling(1, name=name)(given) for name in y})
+    model = keras.Model(given, {name: identity(name)(given) for name in y})
     losses = dict.fromkeys(y, "sparse_categorical_crossentropy")
     found = loss_in_fit(model, losses, sequence.with_options(transform=weigh))
     assert found == pytest.approx(sum(balanced_loss(x, labels) for labels in y.values()), rel=1e-4)
@@ -51,6 +55,6 @@ def test_the_error_for_masks_names_a_way_that_works():
         names["loader"].class_weights()
     counting, weighing = re.findall("`(.+?)`", str(caught.value))
     exec(counting, names)
-    model = keras.Sequential([keras.Input((4, 4, 3)), keras.layers.Rescaling(1)])
+    model = keras.Sequential([keras.Input((4, 4, 3)), identity("mask")])
     found = loss_in_fit(model, "sparse_categorical_crossentropy", eval(weighing, names))
     assert found == pytest.approx(balanced_loss(x, y), rel=1e-4)
