@@ -23,6 +23,13 @@ def identity(name):
     return keras.layers.Dense(3, kernel_initializer="identity", name=name)
 
 
+def pixel_loss(mask, predicted):
+    # On PyTorch, Keras 3.16's own sparse loss fails in the backward pass for any mask, weighted or not.
+    return keras.losses.categorical_crossentropy(
+        keras.ops.one_hot(keras.ops.cast(mask, "int32"), 3), predicted
+    )
+
+
 def balanced_loss(probabilities, labels):
     chosen = np.take_along_axis(probabilities, labels[..., None], -1).ravel()
     return np.mean(-np.log(chosen) * compute_sample_weight("balanced", labels.ravel()))
@@ -56,5 +63,5 @@ def test_the_error_for_masks_names_a_way_that_works():
     counting, weighing = re.findall("`(.+?)`", str(caught.value))
     exec(counting, names)
     model = keras.Sequential([keras.Input((4, 4, 3)), identity("mask")])
-    found = loss_in_fit(model, "sparse_categorical_crossentropy", eval(weighing, names))
+    found = loss_in_fit(model, pixel_loss, eval(weighing, names))
     assert found == pytest.approx(balanced_loss(x, y), rel=1e-4)
