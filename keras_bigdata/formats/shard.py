@@ -37,6 +37,8 @@ class Shard:
     fill_values: tuple[Any, ...] = ()
     #: What `astype` asked for, on a shard that must know: it holds for `as_stored` too.
     cast: np.dtype | None = None
+    #: Which of its file's arrays this is: the key, then any fields.
+    array_key: tuple[str, ...] = ()
 
     def __init__(self, path: str | None, shape: Sequence[int], dtype: np.dtype) -> None:
         self.path = path
