@@ -22,7 +22,7 @@ from keras_bigdata.image.pictures import array_to_img
 from keras_bigdata.image.prefetcher import ImagePrefetcher, Job, Recipe
 from keras_bigdata.image.randomness import BatchNumbering, Rng
 from keras_bigdata.loading.cursor import Cursor
-from keras_bigdata.loading.iteration import followed
+from keras_bigdata.loading.iteration import EpochIterator, called_by_adapt, followed
 from keras_bigdata.training.keras_link import FitLink
 
 
@@ -238,8 +238,9 @@ class Iterator(FitLink, keras.utils.Sequence):
         self.total_batches_seen += 1
         return self.index_array[start : start + self.batch_size]
 
-    def __iter__(self) -> Self:
-        return self
+    def __iter__(self) -> Any:
+        # adapt reads to the end, which a flow does not have.
+        return EpochIterator(self, self._kbd_cursor.for_evaluation()) if called_by_adapt() else self
 
     def __next__(self) -> Any:
         with self._for("next"):

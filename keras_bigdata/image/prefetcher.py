@@ -181,9 +181,9 @@ class ImagePrefetcher:
                 self._finalizer = close_with(self, workers)
             return workers
 
-    def _shut(self, workers: _Workers) -> None:
+    def _shut(self, workers: _Workers, *, wait: bool = True) -> None:
         self._finalizer.detach()
-        workers.close()
+        workers.close(wait=wait)
         self._workers = None
 
     def here(self, recipe: Recipe, rows: Any, source: Rng) -> np.ndarray:
@@ -200,9 +200,14 @@ class ImagePrefetcher:
             untried = workers.renderer.draws is None and workers.processes is None
             jobs = [job, *islice(upcoming, 0 if untried else workers.depth)]
             queue = workers.queues.setdefault(reader, Lookahead())
-            images, state, cost = queue.get(
-                jobs, functools.partial(workers.pool.submit, workers.make, recipe)
-            )
+            try:
+                images, state, cost = queue.get(
+                    jobs, functools.partial(workers.pool.submit, workers.make, recipe)
+                )
+            except KeyboardInterrupt:
+                # A worker may be stuck in the user's function, so the next batch gets new ones.
+                self._shut(workers, wait=False)
+                raise
         if state is None:
             source = job.seeded(np.random.RandomState())
             images, state = workers.render(images, source, cost), source.get_state()

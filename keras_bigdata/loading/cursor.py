@@ -79,6 +79,11 @@ class Pipeline(ABC):
         return False
 
     @property
+    def shuffles(self) -> bool:
+        """Whether each pass has an order of its own."""
+        return True
+
+    @property
     @abstractmethod
     def num_samples(self) -> int: ...
 
@@ -115,6 +120,17 @@ class Pipeline(ABC):
 
 
 @dataclass
+class Loop:
+    """One `for` loop over an epoch."""
+
+    #: The batches that it has handed out.
+    served: int = 0
+    #: How many loops before it left this epoch early: after one batch, and after more.
+    peeks: int = 0
+    restarts: int = 0
+
+
+@dataclass
 class Progress:
     """The position that the cursors of one loader or flow share: `step` batches of `epoch` are committed."""
 
@@ -123,6 +139,10 @@ class Progress:
     #: How often it has left its epoch. A loop notices by this that it has been overtaken.
     moves: int = 0
     used: bool = False
+    #: The latest loop over this epoch.
+    loop: Loop | None = None
+    #: Whether the epoch's unserved batches have been given up.
+    abandoned: bool = False
 
 
 class Cursor:
@@ -179,6 +199,10 @@ class Cursor:
         return self._progress.moves
 
     @property
+    def loop(self) -> Loop | None:
+        return self._progress.loop
+
+    @property
     def unused(self) -> bool:
         """Whether no epoch has been finished or chosen, and no state loaded."""
         progress = self._progress
@@ -202,6 +226,22 @@ class Cursor:
         """Get ready for a loop: move on if the epoch is finished, and go back to its first batch if it is not."""
         self.pipeline.prepare()
         self.rewind()
+
+    def begin_loop(self) -> Loop:
+        """`begin`, for a `for` loop, which counts what it serves in the result."""
+        self.begin()
+        last = self._progress.loop or Loop()
+        self._progress.loop = Loop(0, last.peeks + (last.served == 1), last.restarts + (last.served > 1))
+        return self._progress.loop
+
+    def abandon(self) -> None:
+        """Give up the rest of the epoch. The position stays, so that a state can still go on from here."""
+        self._progress.abandoned = True
+
+    def skip_abandoned(self) -> None:
+        """Move on if nothing has happened since `abandon`."""
+        if self._progress.abandoned:
+            self.as_last_used().next_epoch()
 
     def rewind(self) -> None:
         epoch, step = self._place()
@@ -237,6 +277,7 @@ class Cursor:
     def _jump(self, epoch: Epoch) -> None:
         progress = self._progress
         progress.epoch, progress.step, progress.used = epoch, epoch.first, True
+        progress.loop, progress.abandoned = None, False
         progress.moves += 1
 
     def _set(self, epoch: Epoch, step: int) -> None:
@@ -247,7 +288,7 @@ class Cursor:
         ):
             progress.used = not self.unused
             progress.moves += 1
-        progress.epoch, progress.step = epoch, step
+        progress.epoch, progress.step, progress.abandoned = epoch, step, False
 
 
 def has_cursor(source: Any) -> bool:

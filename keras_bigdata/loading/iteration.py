@@ -1,15 +1,22 @@
 """Taking batches through a loader's or a flow's own methods, so that a user's subclass has its say."""
 
+import sys
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
 from keras_bigdata.base.arguments import overridden
 from keras_bigdata.base.errors import DataError
-from keras_bigdata.loading.cursor import Cursor, cursor_of
+from keras_bigdata.base.forks import Lock
+from keras_bigdata.loading.cursor import Cursor, Loop, cursor_of
 
 _thread = threading.local()
+# One loop that is left early is a trial run, and a few single batches are a look at the data.
+_WARN_AT_RESTARTS = 2
+_WARN_AT_PEEKS = 20
+OVERTAKEN = "The loader has moved to another epoch or state since this loop began. Start a new loop."
 
 
 @contextmanager
@@ -30,6 +37,15 @@ def followed(source: Any) -> Cursor | None:
     """The cursor that `following` has set for `source` on this thread."""
     pair = getattr(_thread, "followed", None)
     return pair[1] if pair is not None and pair[0] is source else None
+
+
+def called_by_adapt() -> bool:
+    """From `__iter__` or `__getitem__`: whether a Keras layer is measuring the data. It has no way to say so."""
+    frame = sys._getframe(1)  # noqa: SLF001 - documented in spite of its name
+    # A subclass's method may stand in between.
+    while frame.f_code.co_name in ("__iter__", "__getitem__") and frame.f_back is not None:
+        frame = frame.f_back
+    return frame.f_code.co_name == "adapt" and frame.f_globals.get("__name__", "").startswith("keras.")
 
 
 class Batches:
@@ -58,13 +74,17 @@ class Batches:
 
 
 class EpochIterator:
-    """A `for` loop over one epoch. Not a generator, so that after an error `next` can try the same batch again."""
+    """A `for` loop over one epoch. Threads that share it get each batch once between them.
+
+    Not a generator, so that after an error `next` can try the same batch again.
+    """
 
     def __init__(self, source: Any, cursor: Cursor) -> None:
         self._cursor, self._batches = cursor, Batches(source, cursor)
         self._index = self._count = 0
         self._peeked: list[Any] = []
-        cursor.begin()
+        self._lock = Lock()
+        self._loop = begin_loop(cursor)
         self._moves = cursor.moves
         self._index, self._count = cursor.epoch.first, len(self._batches)
         # A subclass may give its epochs another length than ours.
@@ -78,21 +98,31 @@ class EpochIterator:
 
     def peek(self) -> Any:
         """What `next` will return, or None if it will raise. The position stays."""
-        if not self._peeked and self._index < self._count and self._cursor.moves == self._moves:
-            try:
-                self._peeked.append(self._batches[self._index])
-            except Exception as error:
-                self._peeked.append(error)
-        return self._peeked[0] if self._peeked and not isinstance(self._peeked[0], Exception) else None
+        with self._lock:
+            if not self._peeked and self._index < self._count and self._cursor.moves == self._moves:
+                try:
+                    self._peeked.append(self._batches[self._index])
+                except Exception as error:
+                    self._peeked.append(error)
+            return self._peeked[0] if self._peeked and not isinstance(self._peeked[0], Exception) else None
 
     def __next__(self) -> Any:
+        with self._lock:
+            try:
+                return self._next()
+            except StopIteration:
+                raise
+            except BaseException:
+                # Nobody chose to leave this loop, so starting it again is no mistake.
+                self._loop.served = 0
+                raise
+
+    def _next(self) -> Any:
         index, cursor = self._index, self._cursor
         if index >= self._count:
             raise StopIteration
         if cursor.moves != self._moves:
-            raise RuntimeError(
-                "The loader has moved to another epoch or state since this loop began. Start a new loop."
-            )
+            raise RuntimeError(OVERTAKEN)
         try:
             batch = self._peeked.pop() if self._peeked else self._batches[index]
             if isinstance(batch, Exception):
@@ -106,6 +136,7 @@ class EpochIterator:
                 "A transform raised StopIteration, which would cut the epoch short."
             ) from error
         self._index = index + 1
+        self._loop.served += 1
         # A subclass may move on by itself as it gives its last batch.
         if cursor.moves == self._moves:
             last = self._index == self._count
@@ -115,6 +146,20 @@ class EpochIterator:
     def __del__(self) -> None:
         if self._index < self._count:
             self._cursor.pipeline.stop_prefetch()
+
+
+def begin_loop(cursor: Cursor) -> Loop:
+    """Begin a loop, and warn once in an epoch if loops keep getting the same part of a shuffled order."""
+    last, loop = cursor.loop or Loop(), cursor.begin_loop()
+    repeats = last.restarts < loop.restarts == _WARN_AT_RESTARTS or last.peeks < loop.peeks == _WARN_AT_PEEKS
+    if repeats and cursor.pipeline.shuffles:
+        warnings.warn(
+            f"The last {loop.restarts + loop.peeks} loops over this loader were left early, and each began "
+            "the same epoch again, so they all got the same first rows. For short epochs, give the loader "
+            "steps_per_epoch= and let each loop finish, or call on_epoch_end() after each loop.",
+            stacklevel=4,
+        )
+    return loop
 
 
 class OnePass:

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from importlib import import_module
 from typing import Any, Self
 
@@ -12,7 +11,8 @@ from keras_bigdata.base.arguments import whole
 from keras_bigdata.base.rows import at, row_numbers, smallest_type
 from keras_bigdata.data.columns import open_columns
 from keras_bigdata.loading.cursor import Cursor
-from keras_bigdata.loading.iteration import EpochIterator, followed
+from keras_bigdata.loading.iteration import EpochIterator, called_by_adapt, followed
+from keras_bigdata.loading.option_attributes import OptionAttributes
 from keras_bigdata.loading.options import PUBLIC, Options
 from keras_bigdata.loading.pipeline import ArrayPipeline, labels_for, pipeline_of
 from keras_bigdata.loading.position import Position, files_read, position
@@ -20,21 +20,13 @@ from keras_bigdata.loading.row_cache import RowCache
 from keras_bigdata.loading.views import Views, view_of
 
 
-def _setting(name: str, doc: str) -> Any:
-    def change(loader: "Loader", value: Any) -> None:
-        pipeline = pipeline_of(loader)
-        options = replace(pipeline.options, **{name: value})
-        if getattr(options, name) != getattr(pipeline.options, name):
-            pipeline.change(options)
-
-    return property(lambda loader: getattr(pipeline_of(loader).options, name), change, doc=doc)
-
-
-class Loader(Views):
+class Loader(Views, OptionAttributes):
     """Shuffled batches of `(x, y)`, `(x, y, sample_weight)` or `(x,)`, read ahead in flat memory.
 
     x, y and sample_weight are each a `DiskArray`, anything that `open_array` takes, an array-like, or a
     tuple or dict of those.
+
+    Each option can be read as an attribute. `with_options` gives a view with others.
 
     >>> loader = kbd.Loader("x_train/", "y_train/", batch_size=64)
     >>> for epoch in range(10):
@@ -91,10 +83,6 @@ class Loader(Views):
         # The one attribute that we set: all plainer names belong to users' subclasses.
         self._kbd_cursor = Cursor(pipeline, options.steps_per_epoch)
 
-    workers = _setting("workers", "How many calls of the user's functions run at once.")
-    use_multiprocessing = _setting("use_multiprocessing", "Whether workers are processes.")
-    max_queue_size = _setting("max_queue_size", "The most batches to make ahead.")
-
     @property
     def _workers(self) -> int | None:
         return pipeline_of(self).options.workers
@@ -109,10 +97,14 @@ class Loader(Views):
 
     def __getitem__(self, index: int) -> Any:
         """Batch `index` of the current epoch. The position stays where it is."""
-        return self._current().fetch(operator.index(index), ahead=followed(self) is not None)
+        if (cursor := followed(self)) is not None:
+            return cursor.fetch(operator.index(index), ahead=True)
+        cursor = self._kbd_cursor.for_evaluation() if called_by_adapt() else self._kbd_cursor
+        return cursor.fetch(operator.index(index))
 
     def __iter__(self) -> Iterator[Any]:
-        return EpochIterator(self, self._kbd_cursor)
+        cursor = self._kbd_cursor
+        return EpochIterator(self, cursor.for_evaluation() if called_by_adapt() else cursor)
 
     def indices(self, index: int) -> np.ndarray:
         """The rows of batch `index` of the current epoch.

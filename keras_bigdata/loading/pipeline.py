@@ -25,6 +25,9 @@ from keras_bigdata.order.plans import BatchPlan, Point
 from keras_bigdata.storage.stats import InputStats
 from keras_bigdata.workers.threads import close_with
 
+# How long a call that Ctrl-C left running may take to end, before the next one starts beside it.
+_GRACE_S = 2.0
+
 
 class ArrayPipeline(Pipeline):
     """plan → prefetcher → batch builder, over `rows` of `columns`.
@@ -34,6 +37,9 @@ class ArrayPipeline(Pipeline):
 
     #: Whether `fit` has made this one rank's share, and whether it must leave it whole.
     sharded_by_fit = same_on_all_ranks = False
+    #: Whether this is a view for evaluation of one that has `drop_remainder`.
+    parent_drops_remainder = False
+    _interrupted: BatchBuilder | None = None
 
     def __init__(
         self,
@@ -55,11 +61,20 @@ class ArrayPipeline(Pipeline):
         warn_of_weakness(columns, cache.plan, self.plan)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_builder": None, "_prefetcher": None, "_finalizer": None}
+        return {**vars(self), "_builder": None, "_prefetcher": None, "_finalizer": None, "_interrupted": None}
 
     @property
     def num_samples(self) -> int:
         return len(self.rows)
+
+    @property
+    def shuffles(self) -> bool:
+        return self.plan.shuffle.kind != "none"
+
+    @property
+    def may_drop_remainder(self) -> bool:
+        """Whether the user has asked for whole batches, of this view or of the one that it was split from."""
+        return self.options.drop_remainder or self.parent_drops_remainder
 
     @property
     def lengths_vary(self) -> bool:
@@ -81,7 +96,10 @@ class ArrayPipeline(Pipeline):
         labels = labels_for(columns, options) if "class_names" in changes else self.labels
         if like is None and rows is None and changes.get("shuffle") is not False:
             like = self.plan
-        return ArrayPipeline(columns, cache, self.rows if rows is None else rows, labels, options, like)
+        view = ArrayPipeline(columns, cache, self.rows if rows is None else rows, labels, options, like)
+        if "drop_remainder" not in changes or changes == EVALUATION:
+            view.parent_drops_remainder = self.may_drop_remainder
+        return view
 
     def for_evaluation(self, steps: int | None) -> "ArrayPipeline":
         # Kept, so that worker processes for validation start once too.
@@ -136,8 +154,10 @@ class ArrayPipeline(Pipeline):
                 # Another thread closed the loader under this batch. As after any close, it opens again.
                 return self.fetch(epoch, index, ahead)
             except BaseException:
-                prefetcher.builder.readers.replace_threads()
-                prefetcher.builder.workers.replace_threads()
+                # Ctrl-C can leave a future locked, and may have been pressed because a call is stuck. So
+                # the next batch gets new threads, processes and locks.
+                self._interrupted = prefetcher.builder
+                self._stop_workers(wait=False)
                 prefetcher.close()
                 raise
             if prefetcher.offset < prefetcher.end:
@@ -149,6 +169,9 @@ class ArrayPipeline(Pipeline):
     def _started_builder(self) -> BatchBuilder:
         with self._lock:
             if self._builder is None:
+                interrupted, self._interrupted = self._interrupted, None
+                if interrupted is not None:
+                    interrupted.workers.join(_GRACE_S)
                 self._builder = BatchBuilder(
                     self.columns, self.cache, self.plan, self.labels, self.options, self.stats
                 )
@@ -161,18 +184,19 @@ class ArrayPipeline(Pipeline):
         if prefetcher is not None:
             prefetcher.close()
 
-    def _stop_workers(self) -> None:
+    def _stop_workers(self, *, wait: bool = True) -> None:
         self.stop_prefetch()
         with self._lock:
             builder, self._builder = self._builder, None
             if builder is None:
                 return
             self._finalizer.detach()
-        builder.close()
+        builder.close(wait=wait)
 
     def close(self) -> None:
         """End the workers, free the caches and close the files."""
         self._stop_workers()
+        self._interrupted = None
         if self._evaluation is not None:
             self._evaluation.close()
         self.cache.clear()

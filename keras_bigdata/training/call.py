@@ -17,13 +17,20 @@ class Call:
     """
 
     def __init__(
-        self, source: Any, kind: str, steps: int | None = None, initial_epoch: int = 0, epochs: int = 1
+        self,
+        source: Any,
+        kind: str,
+        steps: int | None = None,
+        initial_epoch: int = 0,
+        epochs: int = 1,
+        *,
+        whole_batches: bool = False,
     ) -> None:
         self.source = source
         self.kind = kind
         self.initial_epoch = initial_epoch
         self.epochs = epochs
-        self.cursor = cursor_for(source, kind, steps)
+        self.cursor = cursor_for(source, kind, steps, whole_batches)
         self._batches = Batches(source, self.cursor)
         self.first = self.step = self.length = 0
         self.model: Any = None

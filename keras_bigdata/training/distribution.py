@@ -36,8 +36,11 @@ class _EvenCursor(Cursor):
     ragged: _Ragged | None = None
 
 
-def cursor_for(source: Any, kind: str, steps: int | None) -> Cursor:
-    """The way through `source` that a "fit", "validation", "evaluate" or "predict" takes in this process."""
+def cursor_for(source: Any, kind: str, steps: int | None, whole_batches: bool = False) -> Cursor:
+    """The way through `source` that a "fit", "validation", "evaluate" or "predict" takes in this process.
+
+    `whole_batches` makes the last three heed `drop_remainder`.
+    """
     cursor = cursor_of(source)
     pipeline = cursor.pipeline
     if not isinstance(pipeline, ArrayPipeline):
@@ -48,14 +51,21 @@ def cursor_for(source: Any, kind: str, steps: int | None) -> Cursor:
             if kind == "fit"
             else cursor.for_evaluation(None if kind == "predict" else steps)
         )
+    own = pipeline.options.rank, pipeline.options.world_size
+    if kind == "predict":
+        rank, world_size = (0, 1) if pipeline.sharded_by_fit else own
+    else:
+        rank, world_size = (0, 1) if pipeline.same_on_all_ranks else _share(source, own)
+    has_a_whole_batch = len(pipeline.rows) >= pipeline.options.batch_size * world_size
+    if whole_batches and pipeline.may_drop_remainder and has_a_whole_batch:
+        share = {"rank": rank, "world_size": world_size}
+        return Cursor(_evaluation(pipeline, pipeline.rows, drop_remainder=True, **share))
     if kind == "predict":
         return (
             Cursor(_evaluation(pipeline, pipeline.rows))
             if pipeline.sharded_by_fit
             else cursor.for_evaluation()
         )
-    own = pipeline.options.rank, pipeline.options.world_size
-    rank, world_size = (0, 1) if pipeline.same_on_all_ranks else _share(source, own)
     if kind == "fit":
         if (rank, world_size) != own:
             # In place, so that its position, its state and the callbacks that hold it follow the training.

@@ -109,7 +109,8 @@ def _take_over(source: Any, adapter: Any, iterator: Any, kind: str, names: dict[
         # Scripts for Keras 2 pass n / batch_size, or np.ceil of it.
         iterator.steps_per_epoch = math.ceil(iterator.steps_per_epoch)
     span = (names["initial_epoch"], names["epochs"]) if kind == "fit" else ()
-    call = Call(source, kind, iterator.steps_per_epoch, *span)
+    whole_batches = kind != "fit" and _has_fixed_batch_size(names["self"], kind)
+    call = Call(source, kind, iterator.steps_per_epoch, *span, whole_batches=whole_batches)
     call.model = names["self"]
     if call.training:
         _latest_fits[id(source)] = call
@@ -137,6 +138,16 @@ def _take_over(source: Any, adapter: Any, iterator: Any, kind: str, names: dict[
             adapter._get_iterator = iterator.relay = tf_feed.ErrorRelay(adapter._get_iterator)
         else:
             adapter.get_tf_dataset = lambda: None
+
+
+def _has_fixed_batch_size(model: Any, kind: str) -> bool:
+    if any(getattr(layer, "stateful", False) is True for layer in model._flatten_layers()):
+        return True
+    # Other models mostly take a short batch all the same, and a prediction is wanted for every row.
+    # A Sequential with no Input notes the size of its first batch, just as if it had been given one.
+    if kind == "predict" or not isinstance(model, keras.Function):
+        return False
+    return any(each.shape and each.shape[0] is not None for each in model.inputs)
 
 
 class _StandIn(keras.utils.PyDataset):

@@ -10,7 +10,7 @@ import keras
 from keras_bigdata.arrays.opening import open_array
 from keras_bigdata.base.arguments import whole
 from keras_bigdata.base.nests import map_nest
-from keras_bigdata.loading.iteration import followed, following
+from keras_bigdata.loading.iteration import called_by_adapt, followed, following
 from keras_bigdata.loading.loader import Loader
 from keras_bigdata.training.keras_link import FitLink, fit_on
 
@@ -18,8 +18,8 @@ from keras_bigdata.training.keras_link import FitLink, fit_on
 class ArraySequence(FitLink, Loader, keras.utils.Sequence):
     """A `Loader` that is also a `keras.utils.Sequence`; it takes the same arguments.
 
-    `fit` trains on the batches that `for` loops would give. `evaluate`, `predict` and validation get one
-    pass in file order, without `augment`.
+    `fit` trains on the batches that `for` loops would give. `evaluate`, `predict`, validation and a layer's
+    `adapt` get one pass in file order, without `augment`.
 
     >>> train = kbd.ArraySequence({"audio": audio, "video": frames}, labels, batch_size=16)
     >>> model.fit(train, epochs=10)
@@ -27,7 +27,7 @@ class ArraySequence(FitLink, Loader, keras.utils.Sequence):
 
     def __iter__(self) -> Iterator[Any]:
         # While a fit is training on this sequence, the position is that fit's.
-        return super().__iter__() if fit_on(self) is None else self._beside_fit()
+        return super().__iter__() if fit_on(self) is None or called_by_adapt() else self._beside_fit()
 
     def _beside_fit(self) -> Iterator[Any]:
         """`self[0]`, `self[1]` and so on, which leave the position alone."""

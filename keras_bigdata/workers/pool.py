@@ -34,10 +34,9 @@ class WorkerPool:
             self._processes = self._processes or Processes(self._remote, self.count)
             return self._processes
 
-    def replace_threads(self) -> None:
-        """After Ctrl-C, which can leave a future locked and the thread that would complete it stuck."""
-        old, self._threads = self._threads, Threads(self.count)
-        old.close(wait=False)
+    def join(self, seconds: float) -> None:
+        """After `close`: wait this long at most for the calls under way."""
+        self._threads.join(seconds)
 
     def close(self, *, wait: bool = True) -> None:
         """End all threads and processes. They start again if there is more work."""

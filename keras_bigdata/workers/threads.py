@@ -95,13 +95,19 @@ class Threads:
         with self._lock:
             self._closing = True
             dropped, self._tasks = self._tasks, deque()
-            threads = self._threads - {threading.current_thread()}
             self._changed.notify_all()
         for future, _, _ in dropped:
             future.cancel()
-        # A read from a dead drive cannot be interrupted, and must not hold up the caller for ever.
-        deadline = time.monotonic() + _PATIENCE_S
-        for thread in threads if wait else ():
+        if wait:
+            # A read from a dead drive cannot be interrupted, and must not hold up the caller for ever.
+            self.join(_PATIENCE_S)
+
+    def join(self, seconds: float) -> None:
+        """After `close`: wait this long at most for the tasks under way."""
+        with self._lock:
+            threads = self._threads - {threading.current_thread()}
+        deadline = time.monotonic() + seconds
+        for thread in threads:
             thread.join(max(deadline - time.monotonic(), 0))
 
 

@@ -99,3 +99,28 @@ def test_it_needs_no_keras_backend():
         "assert not {'keras', 'jax', 'tensorflow'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], env={**os.environ, "KERAS_BACKEND": "none"}, check=True)
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_loop_that_is_left_early_ends_its_epoch_but_a_peek_does_not(tmp_path, monkeypatch, pinned):
+    monkeypatch.setattr(torch_loader, "_can_pin", lambda: True)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
+    with numbered(tmp_path) as loader, numbered(tmp_path) as twin:
+        for limit in (2, 3, 6, 5, 2):
+            epoch = listed(twin)
+            assert listed(islice(loader.to_torch(pin_memory=pinned), 1)) == epoch[:1]
+            assert listed(islice(loader.to_torch(pin_memory=pinned), limit)) == epoch[:limit]
+
+
+def test_a_peek_inside_a_loop_and_an_error_keep_the_epoch(tmp_path):
+    calls = []
+
+    def fails_once(x, y):
+        calls.append(1)
+        return (x, y) if len(calls) != 4 else 1 / 0
+
+    with numbered(tmp_path, transform=fails_once, workers=0) as loader, numbered(tmp_path) as twin:
+        batches, expected = loader.to_torch(), listed(twin)
+        with pytest.raises(ZeroDivisionError):
+            listed(batches)
+        assert listed(batch for batch in batches if next(iter(batches))) == expected

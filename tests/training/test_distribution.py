@@ -160,3 +160,17 @@ def test_what_cannot_be_sharded_as_the_distribution_asks_is_refused(second_of_tw
         cursor_for(kbd.Loader(np.arange(16)).shard(0, 3), "fit", None)
     with pytest.raises(ValueError, match="auto_shard_dataset=False"):
         cursor_for(kbd.image.ImageDataGenerator().flow(np.zeros((4, 2, 2, 3))), "fit", None)
+
+
+def test_lightning_and_accelerate_divide_the_rows_once_and_resume(tmp_path):
+    ranks = launch(tmp_path, "torch_trainers", "torch", tmp_path)
+    together = kbd.Loader(np.arange(47), batch_size=20)
+    steps = [x.tolist() for _ in range(3) for (x,) in together]
+    starts = {"hook": 0, "whole": 0, "sharded": 0, "from_epoch": 3, "from_step": 4}
+    for name, start in {**starts, "prepared": 0, "from_state": 4}.items():
+        pairs = list(zip(ranks[0][name], ranks[1][name], strict=True))
+        assert all(len(left) == len(right) for left, right in pairs)
+        # The last step of a pass has 7 rows, and one more to fill it up.
+        assert [(left + right)[: 7 if len(left) == 4 else 20] for left, right in pairs] == steps[start:], name
+    assert [rank["predicted"] for rank in ranks] == [list(range(0, 47, 2)), list(range(1, 47, 2))]
+    assert all(rank["gathered"] == rank["dispatched"] == list(range(47)) for rank in ranks)

@@ -1,0 +1,73 @@
+"""A Loader's options as attributes, whose names users' subclasses are free to use for their own ends."""
+
+import inspect
+import traceback
+import warnings
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from keras_bigdata.loading.cursor import has_cursor
+from keras_bigdata.loading.options import PUBLIC
+from keras_bigdata.loading.pipeline import pipeline_of
+
+#: The options that last as long as the loader. `class_names` is a property of its own.
+_FIXED = frozenset(PUBLIC) - {"workers", "use_multiprocessing", "max_queue_size", "class_names"}
+
+
+def _setting(name: str, doc: str) -> Any:
+    def change(loader: Any, value: Any) -> None:
+        pipeline = pipeline_of(loader)
+        options = replace(pipeline.options, **{name: value})
+        if getattr(options, name) != getattr(pipeline.options, name):
+            pipeline.change(options)
+
+    return property(lambda loader: getattr(pipeline_of(loader).options, name), change, doc=doc)
+
+
+class OptionAttributes:
+    """The part of `Loader` that shows its options. Those that leave the batches as they are can be set."""
+
+    workers = _setting("workers", "How many calls of the user's functions run at once.")
+    use_multiprocessing = _setting("use_multiprocessing", "Whether workers are processes.")
+    max_queue_size = _setting("max_queue_size", "The most batches to make ahead.")
+
+    # Hidden, or a type checker would accept any misspelt name.
+    if not TYPE_CHECKING:
+        # Not properties: this is asked last, so it hides nothing of a subclass, a mixin or a dataclass.
+        def __getattr__(self, name: str) -> Any:
+            is_option = name in _FIXED and has_cursor(self) and not hasattr(type(self), name)
+            try:
+                # For a property that has failed, this brings back its own error.
+                return getattr(super(), "__getattr__", super().__getattribute__)(name)
+            except AttributeError:
+                if not is_option:
+                    raise
+            return getattr(pipeline_of(self).options, name)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name in _FIXED and has_cursor(self) and not _is_the_users(self, name):
+                option = getattr(pipeline_of(self).options, name)
+                if value is not option and not (isinstance(value, int | float | str) and value == option):
+                    warnings.warn(
+                        f"Setting {name} does not change a {type(self).__name__}'s batches. Pass it to the "
+                        f"constructor, or take a view: loader = loader.with_options({name}=...).",
+                        stacklevel=2,
+                    )
+                # Only a subclass could have a use for the value. Elsewhere it would hide the true one.
+                if _is_ours(type(self)):
+                    return
+            super().__setattr__(name, value)
+
+
+def _is_the_users(loader: Any, name: str) -> bool:
+    """Whether a subclass has taken the name already, or is taking it in its own code."""
+    if name in vars(loader) or hasattr(type(loader), name):
+        return True
+    # Its methods may leave the setting to a helper or a comprehension, or set it on a view.
+    classes = {kind.__name__ for kind in type(loader).__mro__ if not _is_ours(kind)}
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return any(classes.intersection(frame.f_code.co_qualname.split(".")[:-1]) for frame in frames)
+
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("keras_bigdata.")
