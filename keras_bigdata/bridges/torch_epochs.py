@@ -1,5 +1,6 @@
 """A Loader's epochs as PyTorch's users expect them: each loop is a new one, finished or not."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -16,9 +17,14 @@ else:
     torch = require("torch", extra="torch", purpose="to_torch()")
 
 
+def called_by_keras() -> bool:
+    """Whether Keras called the caller. It starts a short loop to build its model, and counts that as an epoch."""
+    return sys._getframe(2).f_globals.get("__name__", "").startswith("keras.")  # noqa: SLF001 - documented
+
+
 @contextmanager
-def one_epoch(loader: "Loader", peek: int = 1) -> Iterator[None]:
-    """Goes round a generator's loop. If that is dropped after more than `peek` batches, the next one moves on."""
+def one_epoch(loader: "Loader") -> Iterator[None]:
+    """Goes round a generator's loop. If that is dropped after more than a peek, the next one moves on."""
     cursor = cursor_of(loader)
     cursor.skip_abandoned()
     before = cursor.loop
@@ -26,7 +32,7 @@ def one_epoch(loader: "Loader", peek: int = 1) -> Iterator[None]:
         yield
     except GeneratorExit:
         # With no loop of its own, it was reading beside a running fit, or has been overtaken.
-        if cursor.loop is not None and cursor.loop is not before and cursor.loop.served > peek:
+        if cursor.loop is not None and cursor.loop is not before and cursor.loop.served > 1:
             cursor.abandon()
         raise
 
@@ -46,6 +52,8 @@ class EpochSampler(torch.utils.data.Sampler[int]):
 
     def set_epoch(self, epoch: int) -> None:
         """Catch up with a trainer. A loader that is in that epoch, or past it, has been put there on purpose."""
+        if called_by_keras():
+            return
         cursor, told, self.told = cursor_of(self.loader), self.told, epoch
         if epoch > cursor.epoch.number:
             self.loader.set_epoch(epoch)

@@ -3,14 +3,14 @@
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from keras_bigdata.base.errors import require
 from keras_bigdata.base.nests import map_nest
 from keras_bigdata.bridges import torch_tensors
 from keras_bigdata.bridges.accelerate_link import PreparedDataset, request_in
-from keras_bigdata.bridges.torch_epochs import EpochSampler, one_epoch, share_of
+from keras_bigdata.bridges.torch_epochs import EpochSampler, called_by_keras, one_epoch, share_of
 from keras_bigdata.loading.cursor import cursor_of
 from keras_bigdata.loading.iteration import EpochIterator, called_by_adapt
 from keras_bigdata.loading.pipeline import pipeline_of
@@ -84,7 +84,7 @@ class TorchLoader(torch.utils.data.DataLoader):
     if not TYPE_CHECKING:
 
         def __getattribute__(self, name: str) -> Any:
-            request = name in ("dataset", "batch_sampler") and request_in(sys._getframe(1))  # noqa: SLF001
+            request = name in ("dataset", "batch_sampler") and request_in(sys._getframe(1))  # noqa: SLF001 - documented
             if not request:
                 return super().__getattribute__(name)
             if self._prepared is None or self._prepared.request != request:
@@ -106,9 +106,7 @@ class TorchLoader(torch.utils.data.DataLoader):
 
     def _epoch(self) -> Iterator[Any]:
         # A generator, so the loop begins at its first batch. Lightning names the epoch only after `iter`.
-        # Keras takes up to two batches to build a model, before the loop that trains it.
-        reader = sys._getframe(1).f_globals.get("__name__", "")  # noqa: SLF001
-        with one_epoch(self.dataset, peek=2 if reader.startswith("keras.") else 1):
+        with nullcontext() if called_by_keras() else one_epoch(self.dataset):
             if self.pin_memory:
                 yield from self._pinned()
             else:

@@ -108,40 +108,35 @@ class EpochIterator:
 
     def __next__(self) -> Any:
         with self._lock:
+            index, cursor = self._index, self._cursor
+            if index >= self._count:
+                raise StopIteration
+            if cursor.moves != self._moves:
+                raise RuntimeError(OVERTAKEN)
             try:
-                return self._next()
-            except StopIteration:
+                batch = self._peeked.pop() if self._peeked else self._batches[index]
+                if isinstance(batch, Exception):
+                    raise batch
+            except BaseException as error:
+                self._failed(index, error)
                 raise
-            except BaseException:
-                # Nobody chose to leave this loop, so starting it again is no mistake.
-                self._loop.served = 0
-                raise
-
-    def _next(self) -> Any:
-        index, cursor = self._index, self._cursor
-        if index >= self._count:
-            raise StopIteration
-        if cursor.moves != self._moves:
-            raise RuntimeError(OVERTAKEN)
-        try:
-            batch = self._peeked.pop() if self._peeked else self._batches[index]
-            if isinstance(batch, Exception):
-                raise batch
-        except DataError:
+            self._index = index + 1
+            self._loop.served += 1
+            # A subclass may move on by itself as it gives its last batch.
             if cursor.moves == self._moves:
-                cursor.retry_from(index)
-            raise
-        except StopIteration as error:
+                last = self._index == self._count
+                cursor.commit(self._own_count if last else min(index + 1, self._own_count - 1))
+            return batch
+
+    def _failed(self, index: int, error: BaseException) -> None:
+        # Nobody chose to leave this loop, so starting it again is no mistake.
+        self._loop.served = 0
+        if isinstance(error, DataError) and self._cursor.moves == self._moves:
+            self._cursor.retry_from(index)
+        if isinstance(error, StopIteration):
             raise RuntimeError(
                 "A transform raised StopIteration, which would cut the epoch short."
             ) from error
-        self._index = index + 1
-        self._loop.served += 1
-        # A subclass may move on by itself as it gives its last batch.
-        if cursor.moves == self._moves:
-            last = self._index == self._count
-            cursor.commit(self._own_count if last else min(index + 1, self._own_count - 1))
-        return batch
 
     def __del__(self) -> None:
         if self._index < self._count:

@@ -62,7 +62,7 @@ def test_threads_that_share_a_loop_get_each_batch_once(workers):
     loader = hundred(transform=lambda x: time.sleep(0.002) or x, workers=workers)
     with ThreadPoolExecutor(4) as threads:
         parts = list(threads.map(rows, [iter(loader)] * 4))
-    assert sorted(sum(parts, [])) == list(range(100))
+    assert sorted(row for part in parts for row in part) == list(range(100))
     assert loader.position[:3] == (0, 10, 100)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import keras_bigdata as kbd
 
-ROWS = np.arange(20)
+ROWS = np.arange(40)
 
 
 def add_one(x, rng=None):
@@ -90,7 +90,7 @@ class Fields(kbd.Loader):
 
 @pytest.mark.parametrize("make", [Before, After, Mixed, Configured, lambda: Fields("mine", "mine")])
 def test_a_subclass_keeps_the_names_that_it_takes(make):
-    for loader in (make(), copy.copy(make()), make().subset(range(20))):
+    for loader in (make(), copy.copy(make()), make().subset(range(40))):
         assert (loader.batch_size, loader.augment, loader.labels, loader.seed) == ("mine", "mine", "mine", 0)
         assert served(loader) == served(kbd.Loader(ROWS, batch_size=4))
 
@@ -113,7 +113,7 @@ def test_a_subclass_keeps_its_methods_its_errors_and_what_is_set_from_outside():
 
     loader = Own()
     loader.pad_value = 2
-    assert served(loader) == [list(range(2, 22))]
+    assert served(loader) == [list(range(2, 34)), list(range(34, 42))]
     with pytest.raises(AttributeError, match="misspelt"):
         _ = loader.seed
     with pytest.warns(UserWarning, match="with_options"):

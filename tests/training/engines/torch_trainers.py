@@ -57,6 +57,6 @@ batches = numbers(47).to_torch()
 prepared = accelerator.prepare(batches)
 accelerator.register_for_checkpointing(batches)
 accelerator.load_state(folder / "state")
-results["from_state"] = sum(epochs_of(prepared, 2), [])
+results["from_state"] = [batch for epoch in epochs_of(prepared, 2) for batch in epoch]
 report(**results)
 accelerator.wait_for_everyone()
