@@ -57,10 +57,17 @@ class PreparedDataset:
         smaller = {"batch_size": options.batch_size // processes} if split else {}
         self.loader = share_of(loader, rank, processes, **smaller)
         self.batch_sampler = _Steps(self.loader, options.batch_size, 1 if split else processes)
-        self._epochs = EpochSampler(self.loader)
+        self.count_afresh()
         # From this, gather_for_metrics finds how much of the last step to keep; 0 keeps all.
         has_repeats = request.num_processes > 1 and not (options.drop_remainder or options.steps_per_epoch)
         self.total_dataset_length = pipeline_of(loader).num_samples if has_repeats else 0
+
+    def count_afresh(self) -> None:
+        """Each loader that `prepare` makes counts its epochs from 0."""
+        self._epochs = EpochSampler(self.loader)
+        self._count: int | None = None
+        # How far that count is ahead of the loader's epochs.
+        self._lead = 0
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -77,9 +84,16 @@ class PreparedDataset:
 
     def set_epoch(self, epoch: int) -> None:
         """Accelerate calls this before each loop, with its count of finished ones or with what it was told."""
-        if self._epochs.told is not None and epoch < self._epochs.told:
-            self.loader.set_epoch(epoch)
-        self._epochs.set_epoch(epoch)
+        cursor, before, self._count = cursor_of(self.loader), self._count, epoch
+        if before is not None and epoch not in (before, before + 1):
+            self._lead = 0
+            # An epoch that a state has resumed must not go back to its start.
+            if cursor.loop is not None or epoch != cursor.epoch.number:
+                self.loader.set_epoch(epoch)
+        elif before is not None and cursor.loop is None:
+            # The loader has been moved since its last loop, as by loading a state, and that stands.
+            self._lead = epoch - cursor.epoch.number
+        self._epochs.set_epoch(epoch - self._lead)
 
 
 class _Steps:

@@ -42,7 +42,7 @@ class EpochSampler(torch.utils.data.Sampler[int]):
 
     def __init__(self, loader: "Loader") -> None:
         self.loader = loader
-        self.told: int | None = None
+        self._told: int | None = None
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -54,7 +54,7 @@ class EpochSampler(torch.utils.data.Sampler[int]):
         """Catch up with a trainer. A loader that is in that epoch, or past it, has been put there on purpose."""
         if called_by_keras():
             return
-        cursor, told, self.told = cursor_of(self.loader), self.told, epoch
+        cursor, told, self._told = cursor_of(self.loader), self._told, epoch
         if epoch > cursor.epoch.number:
             self.loader.set_epoch(epoch)
         elif told is not None and epoch > told and cursor.step > cursor.epoch.first:

@@ -84,11 +84,14 @@ class TorchLoader(torch.utils.data.DataLoader):
     if not TYPE_CHECKING:
 
         def __getattribute__(self, name: str) -> Any:
-            request = name in ("dataset", "batch_sampler") and request_in(sys._getframe(1))  # noqa: SLF001 - documented
+            """Accelerate builds its own DataLoader on two of our attributes, and gets ones that suit it."""
+            caller = sys._getframe(1)  # noqa: SLF001 - documented
+            request = name in ("dataset", "batch_sampler") and request_in(caller)
             if not request:
                 return super().__getattribute__(name)
             if self._prepared is None or self._prepared.request != request:
                 self._prepared = PreparedDataset(self.dataset, request)
+            self._prepared.count_afresh()
             return self._prepared if name == "dataset" else self._prepared.batch_sampler
 
     @property

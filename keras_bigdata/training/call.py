@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from keras_bigdata.loading.iteration import Batches, following
-from keras_bigdata.training.distribution import cursor_for
+from keras_bigdata.training.distribution import cursor_for, whole_batches_for
 
 
 class Call:
@@ -17,20 +17,13 @@ class Call:
     """
 
     def __init__(
-        self,
-        source: Any,
-        kind: str,
-        steps: int | None = None,
-        initial_epoch: int = 0,
-        epochs: int = 1,
-        *,
-        whole_batches: bool = False,
+        self, source: Any, kind: str, steps: int | None = None, initial_epoch: int = 0, epochs: int = 1
     ) -> None:
         self.source = source
         self.kind = kind
         self.initial_epoch = initial_epoch
         self.epochs = epochs
-        self.cursor = cursor_for(source, kind, steps, whole_batches)
+        self.cursor = cursor_for(source, kind, steps)
         self._batches = Batches(source, self.cursor)
         self.first = self.step = self.length = 0
         self.model: Any = None
@@ -56,6 +49,12 @@ class Call:
     @property
     def may_fetch_early(self) -> bool:
         return self._batches.may_fetch_early
+
+    def heed_drop_remainder(self) -> None:
+        """Before the first batch of an evaluation: leave out the short one, if training does."""
+        if (cursor := whole_batches_for(self.source, self.kind)) is not None:
+            self.cursor, self._batches = cursor, Batches(self.source, cursor)
+            self.start_at(0)
 
     def start_at(self, epoch: int) -> None:
         """Get ready for a loop, in the given epoch if the source has not been used."""

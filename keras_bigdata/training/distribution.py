@@ -36,11 +36,8 @@ class _EvenCursor(Cursor):
     ragged: _Ragged | None = None
 
 
-def cursor_for(source: Any, kind: str, steps: int | None, whole_batches: bool = False) -> Cursor:
-    """The way through `source` that a "fit", "validation", "evaluate" or "predict" takes in this process.
-
-    `whole_batches` makes the last three heed `drop_remainder`.
-    """
+def cursor_for(source: Any, kind: str, steps: int | None) -> Cursor:
+    """The way through `source` that a "fit", "validation", "evaluate" or "predict" takes in this process."""
     cursor = cursor_of(source)
     pipeline = cursor.pipeline
     if not isinstance(pipeline, ArrayPipeline):
@@ -51,21 +48,14 @@ def cursor_for(source: Any, kind: str, steps: int | None, whole_batches: bool = 
             if kind == "fit"
             else cursor.for_evaluation(None if kind == "predict" else steps)
         )
-    own = pipeline.options.rank, pipeline.options.world_size
-    if kind == "predict":
-        rank, world_size = (0, 1) if pipeline.sharded_by_fit else own
-    else:
-        rank, world_size = (0, 1) if pipeline.same_on_all_ranks else _share(source, own)
-    has_a_whole_batch = len(pipeline.rows) >= pipeline.options.batch_size * world_size
-    if whole_batches and pipeline.may_drop_remainder and has_a_whole_batch:
-        share = {"rank": rank, "world_size": world_size}
-        return Cursor(_evaluation(pipeline, pipeline.rows, drop_remainder=True, **share))
     if kind == "predict":
         return (
             Cursor(_evaluation(pipeline, pipeline.rows))
             if pipeline.sharded_by_fit
             else cursor.for_evaluation()
         )
+    own = pipeline.options.rank, pipeline.options.world_size
+    rank, world_size = (0, 1) if pipeline.same_on_all_ranks else _share(source, own)
     if kind == "fit":
         if (rank, world_size) != own:
             # In place, so that its position, its state and the callbacks that hold it follow the training.
@@ -82,6 +72,24 @@ def cursor_for(source: Any, kind: str, steps: int | None, whole_batches: bool = 
     places = schedule.places(0, schedule.rows)
     repeats = schedule.repeats_at((schedule.rows - 1) // schedule.step * schedule.step)
     return Cursor(_evaluation(pipeline, at(pipeline.rows, places[: len(places) - repeats])))
+
+
+def whole_batches_for(source: Any, kind: str) -> Cursor | None:
+    """The pass of a "validation", "evaluate" or "predict" under the user's `drop_remainder`, if there is one."""
+    pipeline = cursor_of(source).pipeline
+    if (
+        not (isinstance(pipeline, ArrayPipeline) and pipeline.may_drop_remainder)
+        or pipeline.same_on_all_ranks
+    ):
+        return None
+    own = pipeline.options.rank, pipeline.options.world_size
+    if kind == "predict":
+        rank, world_size = (0, 1) if pipeline.sharded_by_fit else own
+    else:
+        rank, world_size = _share(source, own)
+    if len(pipeline.rows) < pipeline.options.batch_size * world_size:
+        return None
+    return Cursor(_evaluation(pipeline, pipeline.rows, drop_remainder=True, rank=rank, world_size=world_size))
 
 
 def _distribution() -> Any:

@@ -109,9 +109,10 @@ def _take_over(source: Any, adapter: Any, iterator: Any, kind: str, names: dict[
         # Scripts for Keras 2 pass n / batch_size, or np.ceil of it.
         iterator.steps_per_epoch = math.ceil(iterator.steps_per_epoch)
     span = (names["initial_epoch"], names["epochs"]) if kind == "fit" else ()
-    whole_batches = kind != "fit" and _has_fixed_batch_size(names["self"], kind)
-    call = Call(source, kind, iterator.steps_per_epoch, *span, whole_batches=whole_batches)
+    call = Call(source, kind, iterator.steps_per_epoch, *span)
     call.model = names["self"]
+    if not call.training and _has_fixed_batch_size(call.model, kind):
+        call.heed_drop_remainder()
     if call.training:
         _latest_fits[id(source)] = call
         weakref.finalize(iterator, call.exit)

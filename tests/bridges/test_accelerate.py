@@ -69,3 +69,19 @@ def test_what_cannot_be_divided_is_refused(tmp_path):
         prepare_data_loader(numbered(tmp_path).shard(1, 2).to_torch(), None, 3, 0)
     with pytest.raises(ValueError, match="not a shard"):
         prepare_data_loader(numbered(tmp_path).shard(1, 2).to_torch(), None, 2, 1, split_batches=True)
+
+
+@pytest.mark.parametrize("then", ["loop", "set_epoch", "prepare"])
+def test_a_run_can_go_back_to_an_earlier_state(tmp_path, prepare, then):
+    with numbered(tmp_path) as loader, numbered(tmp_path) as twin:
+        batches, epochs = loader.to_torch(), [listed(twin) for _ in range(4)]
+        prepared = prepare(batches)
+        listed(prepared), listed(islice(prepared, 2))
+        state = batches.state_dict()
+        assert [listed(prepared), listed(prepared), listed(prepared)][:2] == epochs[2:]
+        batches.load_state_dict(state)
+        if then == "set_epoch":
+            prepared.set_epoch(1)
+        elif then == "prepare":
+            prepared = prepare(batches)
+        assert [listed(prepared) for _ in range(3)] == [epochs[1][2:], *epochs[2:]]
