@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from keras_bigdata.loading.iteration import Batches, following
-from keras_bigdata.training.distribution import cursor_for
+from keras_bigdata.training.distribution import cursor_for, whole_batches_for
 
 
 class Call:
@@ -49,6 +49,12 @@ class Call:
     @property
     def may_fetch_early(self) -> bool:
         return self._batches.may_fetch_early
+
+    def heed_drop_remainder(self) -> None:
+        """Before the first batch of an evaluation: leave out the short one, if training does."""
+        if (cursor := whole_batches_for(self.source, self.kind)) is not None:
+            self.cursor, self._batches = cursor, Batches(self.source, cursor)
+            self.start_at(0)
 
     def start_at(self, epoch: int) -> None:
         """Get ready for a loop, in the given epoch if the source has not been used."""

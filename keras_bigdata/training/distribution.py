@@ -73,6 +73,24 @@ def cursor_for(source: Any, kind: str, steps: int | None) -> Cursor:
     return Cursor(_evaluation(pipeline, at(pipeline.rows, places[: len(places) - repeats])))
 
 
+def whole_batches_for(source: Any, kind: str) -> Cursor | None:
+    """The pass of a "validation", "evaluate" or "predict" under the user's `drop_remainder`, if there is one."""
+    pipeline = cursor_of(source).pipeline
+    if (
+        not (isinstance(pipeline, ArrayPipeline) and pipeline.may_drop_remainder)
+        or pipeline.same_on_all_ranks
+    ):
+        return None
+    own = pipeline.options.rank, pipeline.options.world_size
+    if kind == "predict":
+        rank, world_size = (0, 1) if pipeline.sharded_by_fit else own
+    else:
+        rank, world_size = _share(source, own)
+    if len(pipeline.rows) < pipeline.options.batch_size * world_size:
+        return None
+    return Cursor(_evaluation(pipeline, pipeline.rows, drop_remainder=True, rank=rank, world_size=world_size))
+
+
 def _distribution() -> Any:
     """The active `keras.distribution`, if it spans several processes."""
     distribution = keras.distribution.distribution()
