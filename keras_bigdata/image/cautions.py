@@ -21,6 +21,12 @@ def _once(generator: Any, topic: str, message: str) -> None:
         warnings.warn(message, stacklevel=4)
 
 
+def first_only(given: dict[str, str], message: str) -> None:
+    """Warn unless `given` holds a message already. Several threads may call this at once."""
+    if given.setdefault("first", message) is message:
+        warnings.warn(message, stacklevel=2)
+
+
 def swapped_shifts(generator: Any, shape: Sequence[int]) -> None:
     if not generator.correct_geometry and "geometry" not in generator._warned:
         across, down = shifts(generator, shape)

@@ -3,7 +3,7 @@
 import io
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -22,22 +22,28 @@ class Decoding(NamedTuple):
     interpolation: str
     crop: bool
 
-    def pixels(self, path: str, stats: InputStats) -> np.ndarray:
+    def pixels(self, path: str, stats: InputStats, warn: Callable[[str], None]) -> np.ndarray:
         """The picture as (rows, columns, channels), in its own 8, 16 or 32 bits."""
         began = time.perf_counter()
         content = _read(path)
         read = time.perf_counter()
-        pixels = np.atleast_3d(np.asarray(pictures.decode(io.BytesIO(content), path, *self)))
+        pixels = np.atleast_3d(np.asarray(pictures.decode(io.BytesIO(content), path, *self, warn)))
         stats.bytes_read += len(content)
         stats.read_s += read - began
         stats.decode_s += time.perf_counter() - read
         return pixels
 
     def load(
-        self, paths: Sequence[Any], channels_first: bool, rows: Any, cache: BlockCache, stats: InputStats
+        self,
+        paths: Sequence[Any],
+        channels_first: bool,
+        warn: Callable[[str], None],
+        rows: Any,
+        cache: BlockCache,
+        stats: InputStats,
     ) -> list[np.ndarray]:
         def cached(path: str) -> np.ndarray:
-            return cache.get((path, self), lambda: self.pixels(path, stats))
+            return cache.get((path, self), lambda: self.pixels(path, stats, warn))
 
         images = [cached(os.fspath(paths[row])) for row in rows]
         return [image.transpose(2, 0, 1) for image in images] if channels_first else images
@@ -48,7 +54,7 @@ class Decoding(NamedTuple):
 
         def fails(path: str) -> bool:
             try:
-                self.pixels(path, InputStats())
+                self.pixels(path, InputStats(), warn=lambda message: None)
             except ReadFault:
                 raise
             except (OSError, DataError, library.DecompressionBombError):

@@ -1,10 +1,11 @@
 """Picture files: finding them, and going between them, Pillow's images and arrays."""
 
+import functools
 import io
 import os
 import struct
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,18 +45,26 @@ def load_img(
         warnings.warn("grayscale=True is deprecated: pass color_mode='grayscale'.", stacklevel=2)
         color_mode = "grayscale"
     if isinstance(path, io.BytesIO):
-        return decode(path, "The buffer", color_mode, target_size, interpolation, keep_aspect_ratio)
-    if not isinstance(path, str | bytes | os.PathLike):
+        content, name = path, "The buffer"
+    elif isinstance(path, str | bytes | os.PathLike):
+        with open(path, "rb") as file:
+            content, name = io.BytesIO(file.read()), os.fsdecode(path)
+    else:
         raise TypeError(f"load_img takes a path or an io.BytesIO, but was given a {type(path).__name__}.")
-    with open(path, "rb") as file:
-        content = io.BytesIO(file.read())
-    return decode(content, os.fsdecode(path), color_mode, target_size, interpolation, keep_aspect_ratio)
+    warn = functools.partial(warnings.warn, stacklevel=3)
+    return decode(content, name, color_mode, target_size, interpolation, keep_aspect_ratio, warn)
 
 
 def decode(
-    content: io.BytesIO, name: str, color_mode: str, size: Sequence[int] | None, method: str, crop: bool
+    content: io.BytesIO,
+    name: str,
+    color_mode: str,
+    size: Sequence[int] | None,
+    method: str,
+    crop: bool,
+    warn: Callable[[str], None],
 ) -> Any:
-    """The picture in `content`, converted and resized. `name` is what an error blames."""
+    """The picture in `content`, converted and resized. `name` is what an error or a warning blames."""
     library = pillow()
     try:
         picture = library.open(content)
@@ -72,6 +81,8 @@ def decode(
         ) from error
     check_color_mode(color_mode)
     if picture.mode not in MODES[color_mode]:
+        if message := _clipping(picture, name, color_mode):
+            warn(message)
         picture = picture.convert(MODES[color_mode][0])
     if size is None or picture.size == (size[1], size[0]):
         return picture
@@ -79,6 +90,22 @@ def decode(
         raise ValueError(f"interpolation={method!r} is unknown. Use one of {', '.join(_FILTERS)}.")
     box = _middle(picture.width, picture.height, size[1], size[0]) if crop else None
     return picture.resize((size[1], size[0]), library.Resampling[method.upper()], box)
+
+
+def _clipping(picture: Any, name: str, color_mode: str) -> str | None:
+    """A warning, if converting the picture to 8 bits cuts values off. Pillow does not scale them."""
+    if not picture.mode.startswith(("I", "F")):
+        return None
+    values = np.asarray(picture)
+    if not ((values < 0) | (values > 255)).any():
+        return None
+    remedy = "Save such pictures as arrays, with np.save(path, np.asarray(PIL.Image.open(file)))."
+    if picture.mode in MODES["grayscale"]:
+        remedy = "Pass color_mode='grayscale', which keeps them."
+    return (
+        f"{name} is a {values.itemsize * 8}-bit picture with values from {np.nanmin(values)} to "
+        f"{np.nanmax(values)}, which color_mode={color_mode!r} clips to 0..255. {remedy}"
+    )
 
 
 def _middle(width: int, height: int, new_width: int, new_height: int) -> tuple[int, int, int, int]:

@@ -11,6 +11,7 @@ from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.arrays.opening import as_array
 from keras_bigdata.arrays.scan import scan
 from keras_bigdata.base.rows import row_numbers
+from keras_bigdata.loading.loader import Loader
 from keras_bigdata.storage.cache import BlockCache
 
 
@@ -39,6 +40,13 @@ def lazy(x: Any) -> Any:
         return x
     if isinstance(x, np.memmap | str | os.PathLike) or hasattr(x, "chunks"):
         return as_array(x)
+    # numpy would gather every batch, and a flow has no last one.
+    if isinstance(x, Iterator | Loader):
+        raise TypeError(
+            f"An array is needed here, but a {type(x).__name__} gives batches. Pass the array itself, which "
+            "may be a path or on disk. For picture files pass a sample, from the flow of a plain "
+            "ImageDataGenerator(): np.concatenate([next(flow)[0] for _ in range(20)])."
+        )
     return np.asarray(x)
 
 
