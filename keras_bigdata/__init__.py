@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from keras_bigdata.base.errors import DataError
+from keras_bigdata.training.registration import register_with_keras as _register_with_keras
 
 if TYPE_CHECKING:
     from keras_bigdata import callbacks, image
@@ -55,6 +56,8 @@ _MODULES = {
     "GradientAccumulation": "training.accumulation",
     "predict_to": "training.prediction",
 }
+
+_register_with_keras()
 
 
 def __getattr__(name: str) -> Any:
