@@ -1,7 +1,6 @@
 """The part of exact gradient accumulation that an optimizer cannot do alone."""
 
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -9,15 +8,17 @@ import keras
 from keras_bigdata.training import keras_link
 from keras_bigdata.training.accumulation import GradientAccumulation, keras_private
 from keras_bigdata.training.accumulation.counting import count_samples
+from keras_bigdata.training.accumulation.departures import known_departures
 
 __all__ = ["ExactAccumulation"]
 
 
 class ExactAccumulation(keras.callbacks.Callback):
-    """Makes `GradientAccumulation` equal the big batch on short batches and at the ends of epochs.
+    """Makes `GradientAccumulation` equal the big batch on short, masked or padded batches and across epochs.
 
-    Micro-batches are weighted by their sample counts. The group closes when an epoch's training
-    ends, before validation and before any other callback, wherever this one stands in the list.
+    Micro-batches are weighted by what their loss divides by: their samples, their unmasked steps or the
+    sum of their sample weights. The group closes when an epoch's training ends, before validation and
+    before any other callback, wherever this one stands in the list.
     What cannot be exact, such as BatchNormalization, gets one warning.
 
     Example:
@@ -43,7 +44,8 @@ class ExactAccumulation(keras.callbacks.Callback):
                 "ExactAccumulation found no GradientAccumulation on the model. "
                 "Use model.compile(GradientAccumulation(optimizer, steps), ...), or drop the callback."
             )
-        for message in _departures(model, self._optimizers):
+        accumulates = any(optimizer.steps > 1 for optimizer in self._optimizers)
+        for message in known_departures(model) if accumulates else ():
             if message not in self._warned:
                 self._warned.add(message)
                 warnings.warn(message, stacklevel=2)
@@ -51,7 +53,7 @@ class ExactAccumulation(keras.callbacks.Callback):
             if optimizer.loss_scale:
                 float16 = frozenset(map(id, keras_private.float16_variables(model)))
                 optimizer._group.float16_ids = float16  # noqa: SLF001 - not worth a public name
-        count_samples(model)
+        count_samples(model, self._optimizers)
         keras_link.move_callback(self, "first")
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -79,24 +81,3 @@ def _attributes(model: Any) -> list[Any]:
         else:
             found += value if isinstance(value, list | tuple) else [value]
     return found
-
-
-def _departures(model: Any, optimizers: list[GradientAccumulation]) -> Iterator[str]:
-    """A message for each thing about the model that keeps it from equalling the big batch."""
-    if all(optimizer.steps == 1 for optimizer in optimizers):
-        return
-    for layer in keras_private.layers_in(model):
-        if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
-            yield (
-                "BatchNormalization sees one micro-batch at a time, so accumulation cannot equal the big "
-                "batch. Use GroupNormalization or LayerNormalization, or freeze it with trainable=False."
-            )
-    for loss in keras.tree.flatten(getattr(model, "loss", None)):
-        reduction = getattr(loss, "reduction", "mean")
-        if reduction not in ("mean", "sum_over_batch_size"):
-            yield (
-                f"A loss has reduction={reduction!r}, but accumulation averages micro-batches by their "
-                "sample counts, so it will not equal the big batch. Use reduction='sum_over_batch_size'."
-            )
-    if keras.config.is_nnx_enabled():
-        yield "With Flax NNX enabled, samples cannot be counted: all micro-batches get the same weight."

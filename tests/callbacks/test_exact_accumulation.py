@@ -118,7 +118,7 @@ def test_batch_normalization_gets_one_warning_unless_it_is_frozen():
     begin_training(ExactAccumulation(), model, accumulating())
 
 
-@pytest.mark.parametrize("reduction", ["sum", "mean_with_sample_weight"])
+@pytest.mark.parametrize("reduction", ["sum", "none"])
 def test_a_loss_that_is_not_a_mean_over_samples_gets_a_warning(reduction):
     loss = keras.losses.MeanSquaredError(reduction=reduction)
     with pytest.warns(UserWarning, match=f"reduction='{reduction}'"):

@@ -1,9 +1,10 @@
 """The open group: the gradients added up since the last update."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 from keras import ops
@@ -11,16 +12,30 @@ from keras import ops
 from keras_bigdata.training.accumulation import keras_private
 
 FLOAT16_OVERFLOW = 65520.0
+# The weight of a fully masked micro-batch. It is lost in rounding beside any other, yet a group of only
+# such micro-batches still has the regularizers' gradient, as its big batch does.
+EMPTY_WEIGHT = 2.0**-40
 
 # By the position of the variable; None where the loss does not depend on it.
 Gradients = dict[int, Any]
 
 
+class Counts(NamedTuple):
+    """What decides a micro-batch's weight. Each figure is of the backend's `number` kind."""
+
+    samples: Any
+    divisor: Any  # what its loss divided by
+    length: Any = 1.0  # the entries of one sample's loss
+    padded: bool = False  # whether the big batch would also divide by the padding up to the greatest length
+    share: Any = None  # this replica's part of `divisor` over an even part; None if it is alone
+
+
 class AccumulationGroup:
     """Holds Σ w·g and Σ w, and hands their ratio to `updater` when it closes.
 
-    A micro-batch's weight w is its sample count over that of the group's first counted one, and
-    1 where nobody counted. So a group opened with counts can go on without them, and the reverse.
+    A micro-batch's weight w is what it adds to the big batch's divisor, over what the group's first counted
+    one added, and 1 where nobody counted. So a group opened with counts can go on without them, and the
+    reverse.
 
     All state is in variables of `owner`: whatever saves an optimizer saves an open group.
     One subclass for each backend supplies the branching and the reductions across replicas.
@@ -54,16 +69,49 @@ class AccumulationGroup:
         self.count = owner.add_variable((), dtype="int", name="window_count")
         self.weight = owner.add_variable((), dtype="float32", name="window_weight")
         self.unit = owner.add_variable((), dtype="float32", name="window_unit")
+        # 0 for a variable with no gradient yet. Else 1, plus the greatest length if any was counted:
+        # stored optimizers have no other variable to hold that.
         self.reached = owner.add_variable((len(self.variables),), dtype="float32", name="window_reached")
         self.counters = [self.count, self.weight, self.unit, self.reached]
 
     @staticmethod
-    def sample_counter() -> Callable[[Any], tuple[Any, Any]]:
-        """A function from one array of a batch to (samples on all replicas, this replica's share).
+    def number(value: Any) -> Any:
+        """A scalar in the form in which this backend counts, with no gradient."""
+        return ops.stop_gradient(ops.cast(value, "float32"))
 
-        The share is relative to an even split, and None where there is just one replica.
-        """
-        return lambda array: (array.shape[0], None)
+    @staticmethod
+    def choose(condition: Any, if_true: Any, if_false: Any) -> Any:
+        """A choice between two numbers."""
+        return ops.where(condition, if_true, if_false)
+
+    @classmethod
+    def rows(cls, array: Any) -> Any:
+        return cls.number(array.shape[0])
+
+    @staticmethod
+    def same_trace(nest: Any, array: Any) -> bool:
+        """Whether the numbers can be used beside the array: not those of a user's compiled `compute_loss`."""
+        return True
+
+    @staticmethod
+    def untraced_scope() -> AbstractContextManager[Any]:
+        """Where an assignment happens once, even if a train step is being traced."""
+        return nullcontext()
+
+    @staticmethod
+    def replica_pool() -> Callable[[Counts], Counts]:
+        """A function from this replica's counts to those of all replicas."""
+        return lambda counts: counts
+
+    @classmethod
+    def _pooled(cls, own: Counts, samples: Any, divisor: Any, length: Any, replicas: int) -> Counts:
+        share = cls._ratio(own.divisor * replicas, divisor, 1.0)
+        return Counts(samples, divisor, length, own.padded, share)
+
+    @classmethod
+    def _ratio(cls, numerator: Any, denominator: Any, if_zero: float) -> Any:
+        usable = denominator != 0
+        return cls.choose(usable, numerator / cls.choose(usable, denominator, 1.0), if_zero)
 
     @staticmethod
     def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -75,26 +123,51 @@ class AccumulationGroup:
         """A counter's value as Python numbers."""
         return counter.value.tolist()
 
-    def add(self, gradients: Gradients, samples: Any, gain: int) -> None:
+    def add(self, gradients: Gradients, counts: Counts | None, gain: int) -> None:
         """Add `gain` times one micro-batch's gradients, and close the group if that fills it."""
         if self.steps == 1:
             self._update(gradients)
             return
         self._has_gradient = {i: gradient is not None for i, gradient in gradients.items()}
-        self._accumulate({i: g for i, g in gradients.items() if g is not None}, samples, gain)
+        self._accumulate({i: g for i, g in gradients.items() if g is not None}, counts, gain)
         self._close_from(self.steps)
 
     def flush(self) -> None:
         """Close the group unless it is empty."""
         self._close_from(1)
 
-    def _accumulate(self, gradients: Gradients, samples: Any, gain: int) -> None:
-        weight = 1.0
-        if samples is not None:
-            samples = ops.cast(samples, "float32")
-            unit = ops.where(self.unit.value > 0, self.unit.value, samples)
+    def unpadded_share(self, counts: Counts) -> Any:
+        """The part of the next micro-batch's weight that is its own entries, and not padding."""
+        return self._ratio(counts.divisor, self._growth(counts)[0], 1.0)
+
+    def _growth(self, counts: Counts) -> tuple[Any, Any]:
+        """How much the micro-batch adds to the big batch's divisor, and the group's unit so far."""
+        longest, unit = self._longest(), self.number(self.unit.value)
+        # A group that was stored without lengths has its unit in samples.
+        unit = self.choose(longest > 0, unit, unit * counts.length)
+        if not counts.padded:
+            return counts.divisor, unit
+        longest = self.choose(longest > 0, longest, counts.length)
+        length = self.choose(longest > counts.length, longest, counts.length)
+        # A longer micro-batch brings padding to all samples before it.
+        padding = self.number(self.weight.value) * unit * self._ratio(length - longest, longest, 0.0)
+        return counts.samples * length + padding, unit
+
+    def _longest(self) -> Any:
+        return ops.max(self.reached.value, initial=0.0) - 1
+
+    def _weigh(self, counts: Counts) -> tuple[Any, Any]:
+        """The micro-batch's weight, and the group's unit from now on."""
+        growth, unit = self._growth(counts)
+        unit = self.choose(unit != 0, unit, growth)
+        return self.choose(growth != 0, self._ratio(growth, unit, 0.0), EMPTY_WEIGHT), unit
+
+    def _accumulate(self, gradients: Gradients, counts: Counts | None, gain: int) -> None:
+        weight, mark = 1.0, 1.0
+        if counts is not None:
+            weight, unit = self._weigh(counts)
             self.unit.assign(unit)
-            weight = ops.divide_no_nan(samples, unit)
+            mark += counts.length
         factor = weight * gain
         for i, gradient in gradients.items():
             total = self.sums[i]
@@ -105,7 +178,7 @@ class AccumulationGroup:
         self.count.assign_add(1)
         self.weight.assign_add(weight)
         reached = [float(i in gradients) for i in range(len(self.sums))]
-        self.reached.assign(ops.maximum(self.reached, ops.convert_to_tensor(reached, "float32")))
+        self.reached.assign(ops.maximum(self.reached, ops.convert_to_tensor(reached, "float32") * mark))
 
     def _add_to(self, total: Any, gradient: Any, factor: Any) -> None:
         total.assign_add(ops.cast(gradient, total.dtype) * ops.cast(factor, total.dtype))
@@ -136,7 +209,7 @@ class AccumulationGroup:
         return ops.cast(gradient, variable.dtype)
 
     def _mean(self, total: Any) -> Any:
-        weight = ops.where(self.weight.value > 0, self.weight.value, 1.0)
+        weight = ops.where(self.weight.value != 0, self.weight.value, 1.0)
         return total.value / ops.cast(weight, total.dtype)
 
     def _update(self, gradients: Gradients) -> None:

@@ -16,6 +16,12 @@ class BackendGroup(AccumulationGroup):
         super().__init__(updater, steps)
         self._compiled_closes: dict[tuple[tuple[int, bool], ...], Any] = {}
 
+    @staticmethod
+    def same_trace(nest: Any, array: Any) -> bool:
+        # A count does not depend on the weights, so it belongs to the step's trace and outlives `jax.grad`.
+        trace = keras_private.jax_trace(array)
+        return all(keras_private.jax_trace(leaf) in (None, trace) for leaf in jax.tree.leaves(nest))
+
     def flush(self) -> None:
         # `fit` also finalizes after an error that lost the state; a second error would hide the first.
         if keras_private.is_detached(self.count):

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_bigdata.training.accumulation.group import AccumulationGroup, Gradients
+from keras_bigdata.training.accumulation.group import AccumulationGroup, Counts, Gradients
 
 
 class BackendGroup(AccumulationGroup):
@@ -25,17 +25,32 @@ class BackendGroup(AccumulationGroup):
         link.updater = self.updater
         owner._checkpoint_link = link  # noqa: SLF001 - saved TensorFlow checkpoints hold this name
 
-    @staticmethod
-    def sample_counter() -> Callable[[Any], tuple[Any, Any]]:
-        def count(array: Any) -> tuple[Any, Any]:
-            rows = array.nrows() if isinstance(array, tf.RaggedTensor) else tf.shape(array)[0]
-            here = tf.cast(rows, tf.float32)
-            if _replicas() == 1:
-                return here, None
-            samples = tf.distribute.get_replica_context().all_reduce("SUM", here)
-            return samples, tf.math.divide_no_nan(here * _replicas(), samples)
+    @classmethod
+    def rows(cls, array: Any) -> Any:
+        return cls.number(array.nrows() if isinstance(array, tf.RaggedTensor) else tf.shape(array)[0])
 
-        return count
+    @staticmethod
+    def same_trace(nest: Any, array: Any) -> bool:
+        graph = array.graph if tf.is_symbolic_tensor(array) else None
+        return all(leaf.graph is graph for leaf in tf.nest.flatten(nest) if tf.is_symbolic_tensor(leaf))
+
+    @staticmethod
+    def untraced_scope() -> Any:
+        return tf.init_scope()
+
+    @classmethod
+    def replica_pool(cls) -> Callable[[Counts], Counts]:
+        def pool(own: Counts) -> Counts:
+            if _replicas() == 1:
+                return own
+            # Replicas can only add, so each fills one row of a table.
+            context = tf.distribute.get_replica_context()
+            row = tf.one_hot(context.replica_id_in_sync_group, _replicas())[:, None]
+            table = context.all_reduce("SUM", row * tf.stack([own.samples, own.divisor, own.length]))
+            sums = tf.reduce_sum(table, axis=0)
+            return cls._pooled(own, sums[0], sums[1], tf.reduce_max(table[:, 2]), _replicas())
+
+        return pool
 
     @staticmethod
     def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -56,7 +71,7 @@ class BackendGroup(AccumulationGroup):
                 self._traced_closes[key] = tf.function(lambda: run(self._close, (reached,)), autograph=False)
             self._traced_closes[key]()
 
-    def _accumulate(self, gradients: Gradients, samples: Any, gain: int) -> None:
+    def _accumulate(self, gradients: Gradients, counts: Counts | None, gain: int) -> None:
         if not tf.executing_eagerly():
             # A new trace of the step may come with new Python settings of the inner optimizer.
             self._traced_closes.clear()
@@ -64,7 +79,7 @@ class BackendGroup(AccumulationGroup):
             dense = [tf.cast(tf.convert_to_tensor(g), self.sums[i].dtype) for i, g in gradients.items()]
             reduced = tf.distribute.get_replica_context().all_reduce("SUM", dense)
             gradients = dict(zip(gradients, reduced, strict=True))
-        super()._accumulate(gradients, samples, gain)
+        super()._accumulate(gradients, counts, gain)
 
     def _add_to(self, total: Any, gradient: Any, factor: Any) -> None:
         sparse = isinstance(gradient, tf.IndexedSlices)

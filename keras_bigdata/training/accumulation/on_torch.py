@@ -7,7 +7,7 @@ import keras
 import torch
 import torch.distributed as dist
 
-from keras_bigdata.training.accumulation.group import AccumulationGroup, Gradients
+from keras_bigdata.training.accumulation.group import AccumulationGroup, Counts, Gradients
 from keras_bigdata.training.host_group import host_group
 
 
@@ -18,30 +18,44 @@ class BackendGroup(AccumulationGroup):
             super()._build_counters(owner)
 
     @staticmethod
-    def sample_counter() -> Callable[[Any], tuple[Any, Any]]:
+    def number(value: Any) -> float:
+        # The sum of a mask is on the device, so a masked loss does wait for it, once a step.
+        return float(keras.ops.convert_to_numpy(value) if isinstance(value, torch.Tensor) else value)
+
+    @staticmethod
+    def choose(condition: Any, if_true: Any, if_false: Any) -> Any:
+        return if_true if condition else if_false
+
+    @classmethod
+    def replica_pool(cls) -> Callable[[Counts], Counts]:
         if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
-            return AccumulationGroup.sample_counter()
+            return AccumulationGroup.replica_pool()
         # Ranks that weighted one averaged gradient differently would drift apart, so they agree on a count.
-        group = host_group()
+        group, ranks = host_group(), dist.get_world_size()
 
-        def count(array: Any) -> tuple[Any, Any]:
-            total = torch.tensor(array.shape[0], device="cpu")
-            dist.all_reduce(total, group=group)
-            return int(total), array.shape[0] * dist.get_world_size() / max(int(total), 1)
+        def pool(own: Counts) -> Counts:
+            row = torch.tensor([own.samples, own.divisor, own.length], dtype=torch.float64, device="cpu")
+            table = [torch.empty_like(row) for _ in range(ranks)]
+            dist.all_gather(table, row, group=group)
+            samples, divisors, lengths = zip(*(each.tolist() for each in table), strict=True)
+            return cls._pooled(own, sum(samples), sum(divisors), max(lengths), ranks)
 
-        return count
+        return pool
 
     @staticmethod
     def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compiler.disable(function)
 
+    def _longest(self) -> float:
+        return max(self.read(self.reached), default=0.0) - 1
+
     @torch.no_grad()
-    def _accumulate(self, gradients: Gradients, samples: Any, gain: int) -> None:
-        weight = 1.0
-        if samples is not None:
-            unit = self.unit.value.item() or samples
+    def _accumulate(self, gradients: Gradients, counts: Counts | None, gain: int) -> None:
+        weight, mark = 1.0, 1.0
+        if counts is not None:
+            weight, unit = self._weigh(counts)
             self.unit.value.fill_(unit)
-            weight = samples / (unit or 1)
+            mark += counts.length
         sums, terms = [], []
         for i, gradient in gradients.items():
             total = self.sums[i].value
@@ -56,10 +70,11 @@ class BackendGroup(AccumulationGroup):
             torch._foreach_add_(sums, terms, alpha=weight * gain)
         self.count.value.add_(1)
         self.weight.value.add_(weight)
+        mark = max(mark, self._longest() + 1)
         if len(gradients) == len(self.sums):
-            self.reached.value.fill_(1)
+            self.reached.value.fill_(mark)
         else:
-            self.reached.value[list(gradients)] = 1
+            self.reached.value[list(gradients)] = mark
 
     @torch.no_grad()
     def _close_from(self, count: int) -> None:

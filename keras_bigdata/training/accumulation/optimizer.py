@@ -1,10 +1,12 @@
 """The optimizer wrapper."""
 
 import inspect
+import warnings
 from collections.abc import Iterable
 from typing import Any, Literal
 
 import keras
+import numpy as np
 from keras import ops
 from keras.optimizers import LossScaleOptimizer, Optimizer
 
@@ -28,7 +30,7 @@ class GradientAccumulation(LossScaleOptimizer):
     Those batches are an accumulation group. The inner optimizer is called once a group, with its mean
     gradient. So its schedule, `iterations`, weight decay, clipping, EMA and constraints count real
     updates. A group that is still open when `fit` ends is applied. Add `callbacks.ExactAccumulation()` if
-    batches differ in size, or if an epoch is not a multiple of `steps`.
+    batches differ in size or length, if the loss has a mask, or if an epoch is not a multiple of `steps`.
 
     Args:
         optimizer: A Keras optimizer, or its name. Pass a `LossScaleOptimizer` to choose its settings.
@@ -60,6 +62,7 @@ class GradientAccumulation(LossScaleOptimizer):
         updater = _with_loss_scale(_plain_optimizer(optimizer), loss_scale)
         Optimizer.__init__(self, learning_rate=0.0, name=name)
         self._group: AccumulationGroup = group_class()(updater, int(steps))
+        self._stored: list[np.ndarray] | None = None  # see `build`
         self.inner_optimizer: Any = updater.inner_optimizer if self.loss_scale else updater
 
     @property
@@ -109,24 +112,53 @@ class GradientAccumulation(LossScaleOptimizer):
         if self.built:
             return
         variables = list(variables)
+        if not variables:
+            # The loader of .h5 models builds on no variables, then calls `set_weights`. What it gives waits
+            # in `_stored` for the model's variables, which the first train step brings.
+            self._stored = self._stored or []
+        elif self._stored:
+            with self._group.untraced_scope():
+                self._build_on(variables)
+                self._restore(self._stored)
+            self._stored = None
+        else:
+            self._build_on(variables)
+
+    def _restore(self, stored: list[np.ndarray]) -> None:
+        if [tuple(variable.shape) for variable in self.variables] != [array.shape for array in stored]:
+            warnings.warn(
+                "The optimizer's saved state is for other trainable variables, so its moments and its open "
+                "group start afresh. Leave the same layers trainable as when the model was saved.",
+                stacklevel=2,
+            )
+            return
+        for variable, array in zip(self.variables, stored, strict=True):
+            # These two were loaded at once, and the user may have set them since.
+            if variable.name != "learning_rate" and variable is not self.iterations:
+                variable.assign(array)
+
+    def _build_on(self, variables: list[Any]) -> None:
         updater = self._group.updater
         if not updater.built:
             keras_private.build_keeping_state(updater, variables)
         self._group.build(self, variables)
         Optimizer.build(self, variables)
 
+    @_untraced
     def scale_loss(self, loss: Any) -> Any:
-        loss = self._group.updater.scale_loss(loss)
-        factor = self._loss_factor()
-        return loss if factor is None else loss * ops.cast(factor, loss.dtype)
-
-    def _loss_factor(self) -> Any:
         batch = running_batch()
         if batch is None or self.steps == 1:
-            return None
-        if self._loss_divisor() == 1:
-            return batch.share
-        return (1.0 if batch.share is None else batch.share) / self._loss_divisor()
+            return self._group.updater.scale_loss(loss)
+        counts = batch.counts()
+        if counts.padded and self.built:
+            # The padding in the micro-batch's weight adds nothing to the loss, but dilutes no regularizer.
+            excess = 1 - self._group.unpadded_share(counts)
+            loss = loss - ops.cast(ops.multiply(batch.compiled_loss, excess), loss.dtype)
+        loss = self._group.updater.scale_loss(loss)
+        if counts.share is None and self._loss_divisor() == 1:
+            return loss
+        share = 1.0 if counts.share is None else counts.share
+        return loss * ops.cast(share / self._loss_divisor(), loss.dtype)
 
     def _loss_divisor(self) -> int:
         # Each sample then has the weight that it has in the big batch, and overflows float16 no sooner.
@@ -152,13 +184,15 @@ class GradientAccumulation(LossScaleOptimizer):
 
         gradients = dict(zip(keras_private.positions(self, variables), grads, strict=True))
         batch = running_batch()
-        self._group.add(gradients, None if batch is None else batch.samples, self._loss_divisor())
+        self._group.add(gradients, None if batch is None else batch.counts(), self._loss_divisor())
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> Any:
         Optimizer.apply_gradients(self, grads_and_vars)
         return self.iterations
 
     def stateless_apply(self, optimizer_variables: Any, grads: Any, trainable_variables: Any) -> Any:
+        if not len(grads):
+            return trainable_variables, optimizer_variables
         return Optimizer.stateless_apply(self, optimizer_variables, grads, trainable_variables)
 
     @_untraced
@@ -182,6 +216,13 @@ class GradientAccumulation(LossScaleOptimizer):
         self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
 
     def set_weights(self, weights: list[Any]) -> None:
+        if not self.built and self._stored is not None:
+            self._stored = [np.array(weight) for weight in weights]
+            # The inner optimizer's variables come last, and its count is their one whole number.
+            counts = [array for array in self._stored if array.shape == () and array.dtype.kind == "i"]
+            if counts:
+                self.iterations.assign(counts[-1])
+            return
         if not self.built or len(weights) != len(self.variables):
             raise ValueError(
                 f"Got {len(weights)} arrays for an optimizer with {len(self.variables)} variables. "

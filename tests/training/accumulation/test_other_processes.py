@@ -1,4 +1,4 @@
-"""One new process, since importing Keras is slow, serves both tests."""
+"""One new process, since importing Keras is slow, serves all these tests."""
 
 import json
 import os
@@ -52,3 +52,7 @@ def test_two_devices_equal_the_big_batch_on_one(outcome):
     """DataParallel on JAX, MirroredStrategy on TensorFlow, DDP on torch."""
     assert max(outcome["distances"]) < 1e-5
     assert outcome["plain_distance"] > 1e-2
+
+
+def test_two_devices_with_uneven_masks_and_lengths_equal_the_big_batch_on_one(outcome):
+    assert outcome["masked_distance"] < 1e-5

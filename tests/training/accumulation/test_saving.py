@@ -62,3 +62,20 @@ def test_the_config_keeps_every_setting():
 def test_a_later_format_is_refused():
     with pytest.raises(ValueError, match=r"saved in format 2.*Upgrade"):
         GradientAccumulation.from_config({**accumulating().get_config(), "format": 2})
+
+
+@pytest.mark.parametrize("loss_scale", [False, True])
+def test_a_legacy_h5_file_keeps_the_moments_and_the_open_group(tmp_path, loss_scale):
+    model = network()
+    model.compile(accumulating(loss_scale=loss_scale), keras.losses.MeanSquaredError())
+    for x, y in batches(4)[:6]:
+        model.train_on_batch(x, y)
+    model.save(tmp_path / "model.h5")
+    loaded = keras.saving.load_model(tmp_path / "model.h5")
+    assert updates(loaded.optimizer) == 1
+    for each in (model, loaded):
+        each.optimizer.learning_rate = 0.05
+        for x, y in batches(4)[6:]:
+            each.train_on_batch(x, y)
+    assert updates(loaded.optimizer) == 3
+    assert distance(loaded, model) < 1e-6
