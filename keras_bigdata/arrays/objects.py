@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -54,7 +54,7 @@ def _stored_array(source: Any) -> StoredArray:
     if (
         not sized
         or not hasattr(source, "__getitem__")
-        or isinstance(source, Mapping | bytes | np.generic | np.ndarray)
+        or isinstance(source, Iterator | Mapping | bytes | np.generic | np.ndarray)
     ):
         raise TypeError(
             f"A {type(source).__name__} is not an array of samples. Give a path, a glob, a list of paths, or "

@@ -1,6 +1,5 @@
 """What the flows over picture files have in common."""
 
-import copy
 import functools
 import os
 import warnings
@@ -10,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_bigdata.image import cautions, defaults, pictures, splitting
+from keras_bigdata.image import cautions, defaults, pictures
 from keras_bigdata.image.decoding import Decoding
 from keras_bigdata.image.iterator import Iterator
 from keras_bigdata.image.prefetcher import Recipe
@@ -59,60 +58,6 @@ class FileFlow(Iterator):
             share = image_data_generator._validation_split
             self.split = (0, share) if subset == "validation" else (share, 1)
 
-    @property
-    def split(self) -> Any:
-        """The bounds of `subset` as fractions, or a value that equals None. Call it to divide the flow.
-
-        The call takes the arguments of `Loader.split`, and gives a flow for each part. Only the first
-        is shuffled.
-
-        >>> train, val = flow.split([0.8, 0.2], stratify=True)
-        """
-        return splitting.callable_as(vars(self).get("split"), self._parts)
-
-    @split.setter
-    def split(self, value: Any) -> None:
-        vars(self)["split"] = value
-
-    def _parts(self, fractions: Sequence[float], *, stratify: Any = False, **options: Any) -> tuple[Any, ...]:
-        if not type(self).__module__.startswith(f"{__package__}."):
-            raise TypeError(
-                f"split() cannot know what else {type(self).__name__} keeps for each sample. Split a "
-                "DataFrame of the files, and make a flow of each part."
-            )
-        labels = None
-        if stratify is True:
-            labels = getattr(self, "classes", None)
-            if labels is None or any(isinstance(label, list) for label in labels):
-                raise ValueError("This flow has no single class for each sample. Give stratify an array.")
-            labels = np.asarray(labels)
-        parts = splitting.split_rows(self.n, labels, fractions, stratify=stratify, **options)
-        flows = tuple(copy.copy(self) for _ in parts)
-        for flow, rows in zip(flows, parts, strict=True):
-            flow._restart_with(rows, self.shuffle and flow is flows[0])
-        return flows
-
-    def _restart_with(self, rows: np.ndarray, shuffle: bool) -> None:
-        def chosen(column: Any) -> Any:
-            return column[rows] if isinstance(column, np.ndarray) else [column[row] for row in rows]
-
-        attributes = vars(self)
-        for name in ("filenames", "_filepaths", "classes", "_sample_weight", "_targets"):
-            if name == "_targets" and self.class_mode == "multi_output":
-                attributes[name] = list(map(chosen, attributes[name]))
-            elif attributes.get(name) is not None:
-                attributes[name] = chosen(attributes[name])
-        self.samples = len(rows)
-        options = ("workers", "use_multiprocessing", "max_queue_size", "memory")
-        Iterator.__init__(
-            self,
-            len(rows),
-            self.batch_size,
-            shuffle,
-            self.seed,
-            **{name: getattr(self, name) for name in options},
-        )
-
     def _set_class_mode(self, class_mode: str | None) -> None:
         if class_mode not in self.allowed_class_modes:
             known = ", ".join(sorted(map(repr, self.allowed_class_modes)))
@@ -149,6 +94,7 @@ class FileFlow(Iterator):
 
     def _recipe(self) -> Recipe:
         decoding, paths = self._decoding(), self.filepaths
+        # Made on use, since a flow that was pickled earlier has none.
         warn = functools.partial(cautions.first_only, vars(self).setdefault("_clipping", {}))
         load = functools.partial(decoding.load, paths, self.data_format == "channels_first", warn)
         return Recipe.of(self, load, self.image_shape, defaults.floatx(), (decoding, len(paths)))

@@ -25,14 +25,13 @@ def observed_call(loss: Any, y_true: Any, y_pred: Any, sample_weight: Any) -> tu
     """The value of the loss, computed once, and how it was reduced."""
     if loss.reduction not in MEANS:
         return loss(y_true, y_pred, sample_weight), Reduction()
-    unseen = Reduction(hidden=any(len(array.shape) > 2 for array in arrays_in(y_pred)))
     if type(loss).__call__ is not keras.losses.Loss.__call__:
-        return loss(y_true, y_pred, sample_weight), unseen
+        return loss(y_true, y_pred, sample_weight), _unseen(y_pred)
     recorder = _Recorder(loss)
     mask = keras_private.mask_of(y_pred)
     value = recorder(y_true, y_pred, sample_weight)
     if not len(getattr(recorder.entries, "shape", ())):
-        return value, unseen
+        return value, _unseen(y_pred)
     masks = [each for each in (mask, keras_private.mask_of(recorder.entries)) if each is not None]
     mask = ops.logical_and(masks[0], masks[-1]) if masks else None
     return value, _reduction(loss.reduction, recorder.entries, mask, sample_weight)
@@ -53,6 +52,10 @@ class _Recorder(keras.losses.Loss):
     def call(self, y_true: Any, y_pred: Any) -> Any:
         self.entries = self._loss.call(y_true, y_pred)
         return self.entries
+
+
+def _unseen(y_pred: Any) -> Reduction:
+    return Reduction(hidden=any(len(array.shape) > 2 for array in arrays_in(y_pred)))
 
 
 def _reduction(kind: str, entries: Any, mask: Any, weights: Any) -> Reduction:

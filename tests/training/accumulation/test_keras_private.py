@@ -38,6 +38,20 @@ def test_nested_layers_and_their_float16_variables_are_found():
     assert set(map(id, keras_private.float16_variables(model))) == {id(half.kernel), id(half.bias)}
 
 
+def test_a_mask_is_found_and_joins_the_weights():
+    masked = keras.layers.Masking()(keras.ops.array([[[1.0], [0.0]]]))
+    weights = keras_private.masked_weights(keras.ops.array([[2.0, 3.0]]), keras_private.mask_of(masked))
+    assert keras.ops.convert_to_numpy(weights).tolist() == [[2, 0]]
+    assert keras_private.mask_of(keras.ops.ones(1)) is None
+
+
+def test_each_call_of_a_compiled_loss_can_be_replaced():
+    model, (x, y) = network(), data(4)
+    model.compile(sgd(), "mse", loss_weights=0.5)
+    keras_private.intercept_losses(model, lambda compute: compute(lambda *_: keras.ops.array(6.0)) + 1)
+    assert float(model.compute_loss(x, y, y)) == 4
+
+
 def test_fit_runs_a_train_step_and_a_callback_order_set_when_training_begins():
     events = []
 

@@ -30,7 +30,9 @@ def accumulated(model, *data, loss_scale=False, **options):
 
 def gap(make, *data, loss_scale=False, **options):
     ours = accumulated(make(), *data, loss_scale=loss_scale, **options)
-    return distance(ours, fitted(make(), sgd(), 6, *data, **options))
+    # TensorFlow runs the oracle's few steps sooner than it traces them.
+    eager = {"run_eagerly": BACKEND == "tensorflow", "steps_per_execution": 1}
+    return distance(ours, fitted(make(), sgd(), 6, *data, **options | eager))
 
 
 def test_mask_zero_with_sample_weights_and_loss_scaling_over_different_lengths():
