@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_bigdata.image import defaults, pictures
+from keras_bigdata.image import cautions, defaults, pictures
 from keras_bigdata.image.decoding import Decoding
 from keras_bigdata.image.iterator import Iterator
 from keras_bigdata.image.prefetcher import Recipe
@@ -94,7 +94,9 @@ class FileFlow(Iterator):
 
     def _recipe(self) -> Recipe:
         decoding, paths = self._decoding(), self.filepaths
-        load = functools.partial(decoding.load, paths, self.data_format == "channels_first")
+        # Made on use, since a flow that was pickled earlier has none.
+        warn = functools.partial(cautions.first_only, vars(self).setdefault("_clipping", {}))
+        load = functools.partial(decoding.load, paths, self.data_format == "channels_first", warn)
         return Recipe.of(self, load, self.image_shape, defaults.floatx(), (decoding, len(paths)))
 
     def _with_labels(self, x: np.ndarray, rows: Any) -> Any:
