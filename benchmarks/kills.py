@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from itertools import cycle, pairwise
 from pathlib import Path
 
-SCRIPTS = [{}, {"steps_to": "fit"}, {"steps_to": "sequence"}, {"bare": True}]
+DATA = ["sequence", "flow", "subclass", "unseeded flow"]
 EPOCHS = 8
 
 
@@ -58,6 +58,35 @@ def steps(folder):
     return [(int(epoch), int(batch), float(moment)) for epoch, batch, moment in lines]
 
 
+def draw_script(rng, data):
+    return {
+        "data": data,
+        "steps_to": rng.choice([None, "fit"] if "flow" in data else [None, "fit", "sequence"]),
+        "bare": rng.random() < 0.25,
+        "fits": rng.choice([1, 2]),
+        "normalize": rng.choice([False, True]),
+    }
+
+
+def kill_at_random(start, folder, job, rng, step_s, *, most):
+    """Start `job` until it ends, with at most `most` kills. Gives its status, the kills, and those in a write."""
+    kills = torn = 0
+    while True:
+        # Counting steps first keeps the kills from all landing in the seconds that compiling takes.
+        moment, longest = (["count", rng.randint(1, 16)], 3 * step_s + 0.02)
+        if rng.random() < 0.1:
+            moment, longest = ["start"], 1.0
+        kill = {"moment": moment, "delay": rng.uniform(0, longest)} if kills < most else {}
+        if (status := start(folder, **job, **kill)) != -signal.SIGKILL:
+            return status, kills, torn
+        kills += 1
+        torn += any(folder.glob("run*/.*.partial"))
+
+
+def step_seconds(folder):
+    return statistics.median(b[2] - a[2] for a, b in pairwise(steps(folder)))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--kills", type=int, default=100)
@@ -67,25 +96,18 @@ def main():
     rng = random.Random(options.seed)
     kills = torn = runs = identical = 0
     with tempfile.TemporaryDirectory() as scratch, launcher(options.backend, scratch) as start:
-        for number, script in cycle(enumerate(SCRIPTS)):
+        for data in cycle(DATA):
             if kills >= options.kills:
                 break
-            reference, folder = Path(scratch, f"reference-{number}"), Path(scratch, f"run-{runs}")
-            if not reference.exists() and start(reference, epochs=EPOCHS, **script):
+            script = {"epochs": EPOCHS, **draw_script(rng, data)}
+            reference, folder = Path(scratch, f"reference-{runs}"), Path(scratch, f"run-{runs}")
+            if start(reference, **script):
                 sys.exit("The run with no kills failed.")
-            step_s = statistics.median(b[2] - a[2] for a, b in pairwise(steps(reference)))
-            job = {"epochs": EPOCHS, "every": rng.choice([1, 1, 2, 5, "epoch", "20ms"]), **script}
-            while True:
-                # Counting steps first keeps the kills from all landing in the seconds that compiling takes.
-                moment, longest = (["count", rng.randint(1, 12)], 3 * step_s + 0.02)
-                if rng.random() < 0.1:
-                    moment, longest = ["start"], 1.0
-                kill = {"moment": moment, "delay": rng.uniform(0, longest)} if kills < options.kills else {}
-                status = start(folder, **job, **kill)
-                if status != -signal.SIGKILL:
-                    break
-                kills += 1
-                torn += any(folder.glob("run/.*.partial"))
+            job = {"every": rng.choice([1, 1, 2, 5, "epoch", "20ms"]), **script}
+            status, killed, cut = kill_at_random(
+                start, folder, job, rng, step_seconds(reference), most=options.kills - kills
+            )
+            kills, torn = kills + killed, torn + cut
             runs += 1
             same = status == 0 and result(folder) == result(reference)
             identical += same

@@ -25,11 +25,16 @@ def _sync(path: str | os.PathLike[str], flags: int) -> None:
         os.close(descriptor)
 
 
+def draft_of(target: Path) -> Path:
+    """A new hidden name beside `target`."""
+    return target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+
+
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Give a hidden name to write to, which becomes `path` if the block ends without an error."""
     target = Path(path).expanduser()
-    draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+    draft = draft_of(target)
     try:
         yield draft
         sync(draft)

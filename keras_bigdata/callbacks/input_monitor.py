@@ -7,12 +7,13 @@ from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
 import psutil
 
+from keras_bigdata.callbacks.copying import copy_of
 from keras_bigdata.loading.cursor import cursor_of, has_cursor
 from keras_bigdata.storage.stats import InputStats
 from keras_bigdata.training import keras_link
@@ -29,28 +30,37 @@ class InputMonitor(keras.callbacks.Callback):
 
     `input_wait` is the share of the training time in which the model had no batch to work on. Above 20%,
     the monitor prints the cause and the setting to change. List it before the callbacks that write logs.
+    `sequence` is needed only for the loader behind `to_tf()` or `to_torch()`.
 
-    >>> model.fit(train, callbacks=[kbd.callbacks.InputMonitor(train), keras.callbacks.CSVLogger("log.csv")])
+    >>> model.fit(train, callbacks=[kbd.callbacks.InputMonitor(), keras.callbacks.CSVLogger("log.csv")])
     """
 
     # Otherwise Keras would hold up the next step until this one's loss has come back from the device.
     async_safe = True
 
-    def __init__(self, sequence: Any) -> None:
+    def __init__(self, sequence: Any = None) -> None:
         super().__init__()
-        if not has_cursor(sequence):
+        if sequence is not None and not has_cursor(sequence):
             raise TypeError(
                 f"InputMonitor needs the sequence, Loader or image flow that fit trains on, not a "
                 f"{type(sequence).__name__}. For to_tf() and to_torch(), give it the loader behind them."
             )
         self.sequence = sequence
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return copy_of(self, memo, ("sequence", "_model", "_stats"))
+
     def on_train_begin(self, logs: Any = None) -> None:
         call = keras_link.running_call()
-        if call is not None and call.source is not self.sequence:
+        if call is None and self.sequence is None:
+            raise ValueError(
+                "InputMonitor cannot find the data that fit trains on. Give fit one of keras_bigdata's sequences "
+                "or image flows or, for to_tf() and to_torch(), give InputMonitor the loader behind them."
+            )
+        if call is not None and self.sequence is not None and call.source is not self.sequence:
             raise ValueError(
                 f"InputMonitor was given {self.sequence!r}, but fit trains on {call.source!r}. "
-                "Give both the same object."
+                "Give both the same object, or leave InputMonitor's out."
             )
         self._linked = call is not None
         self._stats = (cursor_of(self.sequence) if call is None else call.cursor).pipeline.stats
@@ -129,11 +139,12 @@ class InputMonitor(keras.callbacks.Callback):
             cause = "very short steps"
         if cause not in self._advised:
             self._advised.add(cause)
+            call = keras_link.running_call()
             # Keras's progress bar has not ended its line yet.
             start = "\n" if (self.params or {}).get("verbose") == 1 else ""
             print(
                 f"{start}InputMonitor: the model waited for data {share:.0%} of the time, mostly because of "
-                f"{cause}. {_remedy(cause, self.sequence)}",
+                f"{cause}. {_remedy(cause, self.sequence if call is None else call.source)}",
                 flush=True,
             )
 

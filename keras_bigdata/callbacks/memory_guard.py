@@ -26,7 +26,7 @@ class MemoryGuard(keras.callbacks.Callback):
     `limit` (bytes, or text such as "12GB") is for this process and its workers. Without it, the guard
     watches the container's limit and the machine's RAM. The page cache never counts.
 
-    >>> model.fit(train, callbacks=[kbd.callbacks.MemoryGuard(), kbd.callbacks.Checkpoint("run/", train)])
+    >>> model.fit(train, callbacks=[kbd.callbacks.MemoryGuard(), kbd.callbacks.Checkpoint("run/")])
     """
 
     def __init__(self, limit: float | str | None = None) -> None:
@@ -78,8 +78,7 @@ class MemoryGuard(keras.callbacks.Callback):
         checkpoints = [other for other in keras_link.siblings() if isinstance(other, Checkpoint)]
         error = MemoryError(
             f"MemoryGuard stopped the run: {usage}. "
-            + ("The checkpoint is saved; run again to go on. " if checkpoints else "")
-            + "Lower the sequence's memory=, workers= or batch_size=, or allow the job more memory."
+            "Lower the sequence's memory=, workers= or batch_size=, or allow the job more memory."
         )
         if not checkpoints:
             # On JAX, asking for the model puts its weights back into it, for whoever catches the error.

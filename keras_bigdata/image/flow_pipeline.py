@@ -113,6 +113,12 @@ class FlowPipeline(Pipeline):
                 seed = self._flow._birth_seed
         return EvaluationPipeline(self._flow, self._state, seed, steps)
 
+    def evaluation_state(self) -> Any:
+        return {"evaluated": self._state.evaluated, "birth_seed": self._flow._birth_seed}
+
+    def load_evaluation_state(self, state: Any) -> None:
+        self._state.evaluated, self._flow._birth_seed = state["evaluated"], state["birth_seed"]
+
     def rescheduled(self, epoch: Epoch) -> Epoch:
         return self._epoch(epoch.steps, epoch.number, _start(epoch), epoch.first)
 

@@ -109,6 +109,13 @@ class Pipeline(ABC):
     def on_commit(self, epoch: Epoch, before: int, count: int) -> None:  # noqa: B027
         """The position has gone from `before` to `count` batches of an epoch."""
 
+    def evaluation_state(self) -> Any:
+        """What the next `for_evaluation` depends on, as JSON-safe values. None if every pass is the same."""
+        return None
+
+    def load_evaluation_state(self, state: Any) -> None:  # noqa: B027
+        """Take on an `evaluation_state`."""
+
     def rescheduled(self, epoch: Epoch) -> Epoch:
         """An epoch that was laid out under an earlier schedule, under the present one."""
         return replace(epoch, schedule=self.schedule)

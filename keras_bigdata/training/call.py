@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from keras_bigdata.loading.iteration import Batches, following
@@ -34,6 +35,11 @@ class Call:
         # These run on fit's own thread once every callback has seen the step.
         self.after_step: list[Callable[[], None]] = []
         self.at_exit: list[Callable[[], None]] = []
+        self.validation_data: Any = None
+        # Checkpoint's way to repeat random draws: it surrounds the making of a batch, and of "validation".
+        self.drawing: Callable[[int | str], AbstractContextManager[Any]] = nullcontext
+        # This runs once, when a loop that goes on in mid-epoch has been started and has fetched nothing.
+        self.on_resumed_loop: Callable[[], None] | None = None
         self._steps = steps
         self._inside = False
         self._beyond = 0
@@ -99,7 +105,8 @@ class Call:
             with self._reading:
                 if turn != self._turn:
                     return
-                fetched = [self._batches[index]]
+                with self.drawing(index):
+                    fetched = [self._batches[index]]
             # With no reference left here, the backend can be given the batch's own memory.
             yield fetched.pop()
 

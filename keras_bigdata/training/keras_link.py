@@ -27,7 +27,7 @@ from keras_bigdata.training.distribution import finish_evaluation
 
 ADAPTER_NAMES = ("py_dataset", "_get_iterator", "_standardize_batch", "_output_signature")
 ITERATOR_NAMES = ("_get_iterator", "catch_stop_iteration", "steps_per_epoch", "steps_per_execution")
-FIT_LOCALS = ("self", "epoch_iterator", "callbacks", "epoch", "epochs", "initial_epoch")
+FIT_LOCALS = ("self", "epoch_iterator", "callbacks", "epoch", "epochs", "initial_epoch", "validation_data")
 # By the id of its data, which a call keeps alive.
 _latest_fits: weakref.WeakValueDictionary[int, Call] = weakref.WeakValueDictionary()
 
@@ -98,7 +98,10 @@ def _link(source: Any, reader: FrameType) -> bool:
         or (caller.f_code.co_name == "fit" and not set(FIT_LOCALS) <= set(caller.f_code.co_varnames))
     ):
         return False
-    _take_over(source, adapter, iterator, caller.f_code.co_name, _fit_locals(caller))
+    names = _fit_locals(caller)
+    fit = getattr(names.get("epoch_iterator"), "call", None)
+    with nullcontext() if fit is None else fit.drawing("validation"):
+        _take_over(source, adapter, iterator, caller.f_code.co_name, names)
     return True
 
 
@@ -112,6 +115,7 @@ def _take_over(source: Any, adapter: Any, iterator: Any, kind: str, names: dict[
     call = Call(source, kind, iterator.steps_per_epoch, *span)
     call.model = names["self"]
     if call.training:
+        call.validation_data = names["validation_data"]
         _latest_fits[id(source)] = call
         weakref.finalize(iterator, call.exit)
         for callback in _flatten(names["callbacks"]):
@@ -186,13 +190,22 @@ def _steps(iterator: Any) -> Iterator[tuple[int, int, Any]]:
     """The epoch as the trainer takes it: the first step of an execution, the last, and their data."""
     call, stride = iterator.call, iterator.steps_per_execution
     data = iter(iterator._get_iterator())
-    if keras.backend.backend() == "jax":
+    # A resumed step must fetch its batch at the moment at which any other step in mid-epoch does.
+    if not _resumes(call) and keras.backend.backend() == "jax":
         # A failure inside the first step would come after JAX has taken the weights out of the model.
         data = chain(iter([next(data)]), data)
     listed = keras.backend.backend() not in ("jax", "tensorflow")
     for begin in range(min(call.first, call.length - 1), call.length, stride):
         end = min(begin + stride, call.length)
         yield begin, end - 1, list(islice(data, end - begin)) if listed else data
+
+
+def _resumes(call: Call) -> bool:
+    """Run the call's `on_resumed_loop`, and tell whether it had one."""
+    action, call.on_resumed_loop = call.on_resumed_loop, None
+    if action is not None:
+        action()
+    return action is not None
 
 
 def _evaluate(iterator: Any) -> Iterator[Any]:
@@ -227,6 +240,7 @@ def _train(iterator: Any, model: Any, callbacks: Any, epoch: int) -> Iterator[An
         call.begin_epoch(epoch)
         if call.first >= call.length:
             call.trained(call.length)
+            _resumes(call)
             with _idle_step(model, callbacks, call.last_logs):
                 yield 0, 0, repeat(None)
         else:
@@ -377,11 +391,12 @@ def global_seed_state(*, create: bool) -> Any:
     return None
 
 
-# What Keras's callbacks carry from one epoch to the next.
+# What the callbacks of Keras and KerasTuner carry from one epoch to the next.
 CALLBACK_STATE = {
     "History": ("epoch", "history"),
     "EarlyStopping": ("wait", "stopped_epoch", "best", "best_epoch", "best_weights"),
     "ReduceLROnPlateau": ("wait", "best", "cooldown_counter"),
     "ModelCheckpoint": ("best", "_batches_seen_since_last_saving", "_last_batch_seen"),
     "SwapEMAWeights": ("_ema_weights_in_model",),
+    "SaveBestEpoch": ("best_value",),
 }

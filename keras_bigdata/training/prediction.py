@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import ml_dtypes
 import numpy as np
 
 from keras_bigdata.arrays.opening import open_array
@@ -20,11 +21,14 @@ from keras_bigdata.loading.cursor import has_cursor
 from keras_bigdata.loading.iteration import OnePass
 from keras_bigdata.loading.loader import Loader
 from keras_bigdata.loading.pipeline import pipeline_of
+from keras_bigdata.training.accumulation.keras_private import layers_in
 from keras_bigdata.training.prediction_files import HDF5_SUFFIXES, Draft, Output
 
 #: Progress is saved as often as takes this share of the time, and at least once in the longest interval.
 _SAVING_SHARE = 0.02
 _LONGEST_INTERVAL_S = 30.0
+#: Two runs of one model may differ by this many steps of its number type, at the size of its largest output.
+_ROUNDING_STEPS = 4
 
 #: Each batch's input, and the model's output for it.
 Predictions = Iterator[tuple[Any, Any]]
@@ -77,7 +81,7 @@ def predict_to(model: Any, data: Any, path: str | os.PathLike[str], *, verbose: 
         with closing(Draft(target, outputs, job)) as draft:
             arrays = _checked(first, x, outputs, 0)
             place = draft.resume()
-            if place is None or not _same_work(draft, place, batches, arrays, predictions):
+            if place is None or not _same_work(draft, place, batches, arrays, predictions, _rounding(model)):
                 draft.start()
                 draft.write(0, arrays)
                 place = {"batches": 1, "rows": len(arrays[0]), "last_input": _digest(x)}
@@ -206,6 +210,7 @@ def _same_work(
     batches: OnePass,
     first: list[np.ndarray],
     predictions: Callable[[range], Predictions],
+    rounding: float,
 ) -> bool:
     """Code has no fingerprint, so compare what the model and the transform make of known batches."""
     last, digest = place["batches"] - 1, place["last_input"]
@@ -214,9 +219,26 @@ def _same_work(
         _digest(batches.x(last)) == digest or _digest(next(predictions(range(last, last + 1)))[0]) == digest
     )
     return same and all(
-        np.allclose(old, new.astype(old.dtype), rtol=1e-4, atol=1e-6, equal_nan=True)
-        for old, new in zip(draft.head(len(first[0])), first, strict=True)
+        _alike(old, new, rounding) for old, new in zip(draft.head(len(first[0])), first, strict=True)
     )
+
+
+def _rounding(model: Any) -> float:
+    """The relative step of the coarsest type that the model computes in, whatever type it gives out."""
+    return max(_step(layer.compute_dtype or "float32") for layer in layers_in(model))
+
+
+def _step(dtype: Any) -> float:
+    return float(ml_dtypes.finfo(dtype).eps) if "float" in str(dtype) else 0.0
+
+
+def _alike(old: np.ndarray, new: np.ndarray, rounding: float) -> bool:
+    """Whether they differ by no more than rounding. A device may pick other kernels at each start."""
+    share = _ROUNDING_STEPS * max(rounding, _step(new.dtype)) if old.dtype.kind in "fc" else 0.0
+    old, new = (values.astype(np.result_type(old, np.float32)) for values in (old, new))
+    # A value near zero is often a sum of large terms, and carries their error.
+    largest = np.abs(old[np.isfinite(old)]).max(initial=0)
+    return np.allclose(old, new, rtol=1e-4, atol=max(share * largest, 1e-6), equal_nan=True)
 
 
 def _digest(arrays: Any) -> str:

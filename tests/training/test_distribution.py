@@ -91,6 +91,8 @@ def test_torch_ddp_in_a_plain_loop_and_in_fit(tmp_path):
         assert_as_one_process(rank["resumed"])
         np.testing.assert_allclose(rank["resumed_loss"], rank["loss"], rtol=1e-5)
         assert_stopped_and_resumed(rank["stopped"], after=3)
+        whole, resumed = rank["draws"]
+        assert len(whole) == 3 and resumed == whole
 
 
 def test_keras_distribution_shards_once_and_resumes_an_open_accumulation_window(tmp_path):
@@ -105,6 +107,8 @@ def test_keras_distribution_shards_once_and_resumes_an_open_accumulation_window(
         assert_as_one_process(rank["weights"], 4 * BATCH_PER_RANK)
         # The news travels behind the third step, and is read once the fourth is under way.
         assert_stopped_and_resumed(rank["stopped"], after=4)
+        whole, resumed = rank["draws"]
+        assert len(whole) == 3 and resumed == whole
 
 
 def test_multi_worker_mirrored_strategy_under_tf_keras(tmp_path):

@@ -189,3 +189,17 @@ def test_a_list_with_an_array_for_each_input(tmp_path):
         keras.Model([left, right], left - right), [a, b], tmp_path / "p.npy", verbose=False
     )
     np.testing.assert_array_equal(found[:], a - b)
+
+
+@pytest.mark.parametrize(("error", "goes_on"), [(2.0**-10, True), (0.05, False)])
+@pytest.mark.parametrize("gives", ["float16", "float32"])
+def test_a_first_batch_that_differs_by_rounding_is_the_same_work(
+    tmp_path, monkeypatch, gives, error, goes_on
+):
+    layers = [keras.layers.Dense(2, dtype="mixed_float16"), keras.layers.Identity(dtype=gives)]
+    model = keras.Sequential([keras.Input((3,)), *layers])
+    interrupt(model, tmp_path / "out.npy")
+    exact = model.predict_on_batch
+    monkeypatch.setattr(model, "predict_on_batch", lambda x: exact(x) + error * abs(exact(x)).max())
+    kbd.predict_to(model, again := Watched(), tmp_path / "out.npy", verbose=False)
+    assert (1 not in again.asked) == goes_on

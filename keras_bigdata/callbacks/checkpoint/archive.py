@@ -1,6 +1,7 @@
 """One checkpoint file: a zip of JSON and .npy members, sealed with a hash (see docs/checkpoint.md)."""
 
 import hashlib
+import io
 import json
 import os
 import zipfile
@@ -9,7 +10,6 @@ from typing import IO, Any
 
 import numpy as np
 
-from keras_bigdata.base.atomic import replacing
 from keras_bigdata.base.errors import DataError
 
 VERSION = 1
@@ -21,20 +21,40 @@ class Damaged(DataError):
     """The file is not as it was written."""
 
 
+class _Sealing(io.RawIOBase):
+    """Hashes what passes through, and holds back the last digits. It cannot seek, so zipfile never goes back."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._held, self._digest = file, b"", hashlib.sha256()
+
+    def write(self, data: Any) -> int:
+        joined = self._held + data
+        passed, self._held = memoryview(joined)[:-_DIGITS], joined[-_DIGITS:]
+        self._digest.update(passed)
+        self._file.write(passed)
+        return len(data)
+
+    def seal(self) -> None:
+        self._file.write(self._digest.hexdigest().encode())
+
+
 def write(path: Path, content: dict[str, Any]) -> None:
-    """Store a tree of dicts, lists, numbers, text and numpy arrays."""
+    """Store a tree of dicts, lists, numbers, text and numpy arrays, and sync it.
+
+    The file is opened once and written from start to end, since a mounted bucket allows nothing else.
+    """
     arrays: list[np.ndarray] = []
     text = json.dumps({"version": VERSION, **_pack(content, arrays)})
-    with replacing(path) as draft, open(draft, "w+b") as file:
-        with zipfile.ZipFile(file, "w") as archive:
+    with open(path, "wb") as file, _Sealing(file) as stream:
+        with zipfile.ZipFile(stream, "w") as archive:
             archive.comment = _SEAL + b"0" * _DIGITS
             archive.writestr("state.json", text)
             for number, array in enumerate(arrays):
                 with archive.open(f"{number}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, array, allow_pickle=False)
-        digest = _digest(file)
-        file.seek(-_DIGITS, os.SEEK_END)
-        file.write(digest)
+        stream.seal()
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def read(path: Path) -> dict[str, Any]:

@@ -2,35 +2,28 @@
 
 import math
 import os
-import re
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import keras
 
 from keras_bigdata.base.arguments import is_whole
-from keras_bigdata.callbacks.checkpoint import randomness, settings, snapshot
-from keras_bigdata.callbacks.checkpoint.folder import Folder, hold_directory
+from keras_bigdata.callbacks.checkpoint import settings, snapshot
+from keras_bigdata.callbacks.checkpoint.folder import Folder
+from keras_bigdata.callbacks.checkpoint.interval import parse_interval
 from keras_bigdata.callbacks.checkpoint.ranks import Ranks
+from keras_bigdata.callbacks.checkpoint.replay import Replay
 from keras_bigdata.callbacks.checkpoint.sigterm import Sigterm
+from keras_bigdata.callbacks.checkpoint.trials import trial_folder
+from keras_bigdata.callbacks.copying import copy_of
 from keras_bigdata.training import keras_link
 from keras_bigdata.training.call import Call
-
-_SECONDS = {
-    "ms": 0.001,
-    "s": 1,
-    "sec": 1,
-    "second": 1,
-    "m": 60,
-    "min": 60,
-    "minute": 60,
-    "h": 3600,
-    "hour": 3600,
-}
 
 
 class _Need(IntEnum):
@@ -50,19 +43,24 @@ class Checkpoint(keras.callbacks.Callback):
     it saves after the current step and lets the process end.
 
     Args:
-        directory: A folder for this run alone.
-        sequence: The sequence or image flow that `fit` trains on.
+        directory: A folder for this run alone. Each trial of a KerasTuner search gets a folder inside it.
+        sequence: The sequence or image flow that `fit` must train on. By default, whichever it is given.
         every: `"epoch"`, a number of steps (and each epoch's end), or a time such as `"10min"`.
         keep: How many checkpoints to keep.
 
-    >>> model.fit(train, epochs=10, callbacks=[kbd.callbacks.Checkpoint("run/", train, every="10min")])
+    >>> model.fit(train, epochs=10, callbacks=[kbd.callbacks.Checkpoint("run/", every="10min")])
     """
 
     def __init__(
-        self, directory: str | os.PathLike[str], sequence: Any, *, every: str | int = "epoch", keep: int = 2
+        self,
+        directory: str | os.PathLike[str],
+        sequence: Any = None,
+        *,
+        every: str | int = "epoch",
+        keep: int = 2,
     ) -> None:
         super().__init__()
-        if not isinstance(sequence, keras_link.FitLink):
+        if sequence is not None and not isinstance(sequence, keras_link.FitLink):
             raise TypeError(
                 f"Checkpoint cannot seek in a {type(sequence).__name__}. Give it, and fit, one of "
                 "keras_bigdata's Sequence classes or image flows; ArraySequence takes Loader's arguments."
@@ -75,9 +73,17 @@ class Checkpoint(keras.callbacks.Callback):
         self.sequence = sequence
         self.every = every
         self.keep = int(keep)
-        self._every_steps, self._every_seconds = _interval(every)
+        self._every_steps, self._every_seconds = parse_interval(every)
         self._call: Call | None = None
         self._last_step: dict[str, Any] | None = None
+        # A script that makes a Checkpoint for one trial's sequence has chosen that trial's directory itself.
+        self._serves_trials = sequence is None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        of_last_fit = ("_model", "_call", "_ranks", "_replay", "_restorer", "_sigterm")
+        twin = copy_of(self, memo, ("sequence", *of_last_fit))
+        twin._serves_trials = True  # noqa: SLF001 - of this very class
+        return twin
 
     def set_model(self, model: Any) -> None:
         super().set_model(model)
@@ -86,7 +92,7 @@ class Checkpoint(keras.callbacks.Callback):
 
     def _before_fit(self, call: Call) -> None:
         """Seek before Keras reads its first batch, so that no trained batch is read again."""
-        if call.source is not self.sequence:
+        if self.sequence is not None and call.source is not self.sequence:
             return
         # A resumed fit that failed before its first epoch has left this set.
         keras_link.set_initial_epoch(call.model, None)
@@ -94,23 +100,22 @@ class Checkpoint(keras.callbacks.Callback):
         self._last_step = None
         self._error: BaseException | None = None
         self._restorer: snapshot.Restorer | None = None
-        self._random: dict[str, Any] | None = None
+        self._replay: Replay | None = Replay(call)
         self._cut = False
         self._total = 0
-        self._folder = Folder(self.directory, self.keep)
+        directory = self.directory / trial_folder() if self._serves_trials else self.directory
+        self._folder = Folder(directory, self.keep)
         with self._ending_on_error():
-            self._ranks = Ranks(call.model, self.sequence)
+            self._ranks = Ranks(call.model, call.source)
             self._scripted = settings.training_settings(call.model)
-            if self._ranks.writes:
-                hold_directory(self.directory, call)
-                self._folder.drop_drafts()
+            self._ranks.on_writer(lambda: self._folder.claim(call))
             self._found = self._folder.newest()
             self._total = self._found[1]["progress"]["total"] if self._found else 0
             most, negative_least = self._ranks.largest(self._total, -self._total)
             if most != -negative_least:
                 raise RuntimeError(
                     f"The processes of this run found checkpoints from step {-negative_least:,} to {most:,} "
-                    f"in {self.directory}. All of them must see the same directory, on a shared drive."
+                    f"in {directory}. All of them must see the same directory, on a shared drive."
                 )
             if self._found:
                 self._seek(call, *self._found)
@@ -127,26 +132,36 @@ class Checkpoint(keras.callbacks.Callback):
         call = self._call
         if call is None or call is not keras_link.running_call():
             raise ValueError(
-                "Checkpoint was given another sequence than the one that fit trains on, or this Keras is "
-                "not one that it can follow. Pass the same object to both."
+                "Checkpoint cannot seek in the data that fit trains on, or this Keras is not one that it can "
+                "follow. Give fit one of keras_bigdata's Sequence classes or image flows."
+                if self.sequence is None
+                else "Checkpoint was given another sequence than the one that fit trains on, or this Keras is "
+                "not one that it can follow. Pass the same object to both, or leave Checkpoint's out."
             )
         with self._ending_on_error():
-            if self._found:
-                self._resume(call, *self._found)
+            if not self._found or self._resume(call, *self._found):
+                self._ranks.on_writer(lambda: self._folder.prove_writable(snapshot.size(self.model)))
         self._found = None
         self._saved_at = time.monotonic()
         self._sigterm = Sigterm(call)
         call.after_step.append(self._after_step)
+        call.drawing = self._draws.drawing
 
-    def _resume(self, call: Call, path: Path, saved: dict[str, Any]) -> None:
+    def _resume(self, call: Call, path: Path, saved: dict[str, Any]) -> bool:
+        """Put the saved run back, and tell whether it has anything left to train."""
         progress = saved["progress"]
         if progress["step"] and call.initial_epoch > progress["epoch"]:
             raise ValueError(
                 f"{path} was saved inside epoch {progress['epoch'] + 1}, which initial_epoch="
                 f"{call.initial_epoch} would skip. Leave initial_epoch out, or use another directory."
             )
-        restorer = snapshot.Restorer(path, saved, self.model, self._scripted)
+        restorer = snapshot.Restorer(path, saved, self.model, self._scripted, self._ranks)
         restorer.restore(keras_link.siblings())
+        restorer.refresh_layers()
+        # Also for a finished run, since a later fit goes on with its graphs.
+        keras_link.retrace(call, saved["shapes"])
+        # After tracing, which takes a batch.
+        self._draws.restore(restorer.random)
         settings.note_rates(self.model)
         epoch = max(progress["epoch"], call.initial_epoch)
         stopped = progress["stopped"] and call.epochs <= progress["epochs"]
@@ -156,13 +171,15 @@ class Checkpoint(keras.callbacks.Callback):
                 f"{path} is a finished run: it {how} after epoch {progress['epoch']}. Nothing to train."
             )
             keras_link.set_initial_epoch(self.model, call.epochs)
-            return
+            return False
         where = "its end" if call.first == call.length else f"batch {call.first + 1:,} of {call.length:,}"
         self._say(f"Resuming from {path}: epoch {epoch + 1} goes on at {where}.")
-        keras_link.retrace(call, saved["shapes"])
         keras_link.set_initial_epoch(self.model, epoch)
         if progress["step"]:
-            self._restorer, self._random = restorer, saved["random"]
+            self._restorer = restorer
+            # Beginning the epoch again may draw numbers, and on torch so does starting a loop over the data.
+            call.on_resumed_loop = partial(self._draws.restore, restorer.random)
+        return True
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         keras_link.set_initial_epoch(self.model, None)
@@ -171,21 +188,16 @@ class Checkpoint(keras.callbacks.Callback):
         if self._restorer is not None:
             # The others have just begun this epoch a second time, and may have moved the learning rate.
             self._restorer.restore(keras_link.siblings())
-            self._restorer.restore_metrics(self._ranks)
+            self._restorer.restore_metrics()
             self._restorer = None
         settings.note_rates(self.model)
-
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if self._random is not None:
-            # On torch, starting a loop over the data draws from the global generator.
-            randomness.restore(self._random)
-            self._random = None
 
     def _after_step(self) -> None:
         call = self._running
         before = self._total
         self._total += call.step - (call.first if self._step is None else self._step)
         self._step = call.step
+        self._draws.trained(call.step)
         steps = self._every_steps
         # `self.model` would fetch JAX's state at every step.
         self._cut = call.model.stop_training
@@ -205,7 +217,8 @@ class Checkpoint(keras.callbacks.Callback):
             self._act(self._need_soon(False), self._last_step)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._last_step = self._random = None
+        self._last_step = None
+        self._draws.trained(sys.maxsize)
         settings.note_rates(self.model)
         # Keras ends an epoch that stop_training cut short as if it were whole.
         if not self._cut:
@@ -216,19 +229,24 @@ class Checkpoint(keras.callbacks.Callback):
     def on_train_end(self, logs: Any = None) -> None:
         # Nothing is saved here. What the end of fit does to the weights, a rerun does again.
         keras_link.set_initial_epoch(self.model, None)
-        call, self._call = self._running, None
+        call, self._call, self._replay = self._running, None, None
         call.exit()
         if self._error is not None:
             raise self._error
 
     def _stop_with(self, error: BaseException) -> None:
-        """Save at the first chance, and then raise `error`."""
+        """Save at the first chance, and then raise `error` with a word on how the save went."""
         self._error = error
 
     @property
     def _running(self) -> Call:
         assert self._call is not None
         return self._call
+
+    @property
+    def _draws(self) -> Replay:
+        assert self._replay is not None
+        return self._replay
 
     def _is_time(self) -> bool:
         return self._every_seconds is not None and time.monotonic() - self._saved_at >= self._every_seconds
@@ -248,23 +266,35 @@ class Checkpoint(keras.callbacks.Callback):
         call, model = self._running, self.model
         progress = {"epoch": epoch, "step": step, "total": self._total, "epochs": call.epochs}
         progress["stopped"] = bool(not step and model.stop_training)
-        return {"progress": progress, **snapshot.of_place(model, call, self._ranks, in_epoch=step > 0)}
+        place = snapshot.of_place(model, call, self._ranks, in_epoch=step > 0)
+        return {"progress": progress, "random": self._draws.capture(), **place}
 
     def _act(self, need: _Need, place: dict[str, Any]) -> None:
         if not need:
             return
+        if need == _Need.TERMINATE:
+            self._sigterm.note_saving()
         with self._ending_on_error():
             training = snapshot.of_training(self.model, keras_link.siblings(), self._ranks)
-            if self._ranks.writes:
-                self._folder.add({**place, **training, "settings": self._scripted})
+            processes = snapshot.of_processes(self.model, place["random"], self._ranks)
+            content = {**place, **training, **processes, "settings": self._scripted}
             # No process may end, or read the directory, before the writer is done.
-            self._ranks.largest(0)
+            written = self._ranks.on_writer(lambda: self._folder.add(content))
             self._saved_at = time.monotonic()
             settings.note_rates(self.model)
+            outcome = (
+                "The checkpoint is saved; run again to go on."
+                if written
+                else "No checkpoint was written for this step, so the steps since the last one are lost."
+            )
             if need == _Need.FAIL:
-                raise self._error or RuntimeError("Another process of this run had to stop: see its output.")
+                error = self._error or RuntimeError(
+                    "Another process of this run had to stop: see its output."
+                )
+                error.args = (f"{error} {outcome}".lstrip(),)
+                raise error
         if need == _Need.TERMINATE:
-            self._say(f"Ending on SIGTERM after step {self._total:,}. Run the script again to go on.")
+            self._say(f"Ending on SIGTERM after step {self._total:,}. {outcome}")
             self._sigterm.end_process()
 
     @contextmanager
@@ -278,22 +308,6 @@ class Checkpoint(keras.callbacks.Callback):
     def _say(self, line: str) -> None:
         if self._ranks.writes:
             print(line, flush=True)
-
-
-def _interval(every: Any) -> tuple[int | None, float | None]:
-    """The steps and the seconds between two saves."""
-    if is_whole(every, 1):
-        return int(every), None
-    if every == "epoch":
-        return None, None
-    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]+)\s*", every) if isinstance(every, str) else None
-    unit = match and (_SECONDS.get(match[2]) or _SECONDS.get(match[2].removesuffix("s")))
-    if match and unit and float(match[1]):
-        return None, float(match[1]) * unit
-    raise ValueError(
-        f"every={every!r} is not an interval. Give 'epoch', a number of steps, "
-        "or a time such as '30s', '10min' or '2h'."
-    )
 
 
 def _diverged(logs: Any) -> bool:

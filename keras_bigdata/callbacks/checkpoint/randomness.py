@@ -1,41 +1,57 @@
 """The random generators that live outside the model."""
 
 import random
+import sys
 from typing import Any
 
-import keras
 import numpy as np
 
 from keras_bigdata.training.keras_link import global_seed_state
 
+# torch's kinds of device that have a generator for each device. Apple's "mps" has a single one.
+_NUMBERED_DEVICES = ("cuda", "xpu")
 
-def capture() -> dict[str, Any]:
+
+def capture_host() -> dict[str, Any]:
+    """The generators that making a batch may draw from. None of them waits for a device."""
     version, words, gauss = random.getstate()
     state: dict[str, Any] = {
         "python": [version, np.array(words, "uint32"), gauss],
         "numpy": np.random.get_state(legacy=False),
     }
+    # torchvision's transforms draw from it on any backend.
+    if (torch := sys.modules.get("torch")) is not None:
+        state["torch"] = torch.get_rng_state().numpy()
+    return state
+
+
+def capture() -> dict[str, Any]:
+    state = capture_host()
     if (seed := global_seed_state(create=False)) is not None:
         state["keras"] = np.asarray(seed.numpy())
-    if keras.backend.backend() == "torch":
-        import torch
-
-        state["torch"] = torch.get_rng_state().numpy()
-        if torch.cuda.is_initialized():
-            state["cuda"] = [device.numpy() for device in torch.cuda.get_rng_state_all()]
+    if (torch := sys.modules.get("torch")) is not None:
+        for kind in _NUMBERED_DEVICES:
+            if hasattr(torch, kind) and getattr(torch, kind).is_initialized():
+                state[kind] = [device.numpy() for device in getattr(torch, kind).get_rng_state_all()]
+        if torch.backends.mps.is_available():
+            state["mps"] = torch.mps.get_rng_state().numpy()
     return state
 
 
 def restore(state: dict[str, Any]) -> None:
+    """Put back what either function captured, as far as this machine has the devices."""
     # First, because creating this generator draws from Python's.
     if "keras" in state:
         global_seed_state(create=True).assign(state["keras"])
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
     np.random.set_state(state["numpy"])
-    if "torch" in state and keras.backend.backend() == "torch":
-        import torch
-
+    if "torch" in state and (torch := sys.modules.get("torch")) is not None:
         torch.set_rng_state(torch.tensor(state["torch"], device="cpu"))
-        for device, saved in enumerate(state.get("cuda", [])[: torch.cuda.device_count()]):
-            torch.cuda.set_rng_state(torch.tensor(saved, device="cpu"), device)
+        for kind in _NUMBERED_DEVICES:
+            if kind in state and hasattr(torch, kind):
+                devices = getattr(torch, kind)
+                for number, saved in enumerate(state[kind][: devices.device_count()]):
+                    devices.set_rng_state(torch.tensor(saved, device="cpu"), number)
+        if "mps" in state and torch.backends.mps.is_available():
+            torch.mps.set_rng_state(torch.tensor(state["mps"], device="cpu"))

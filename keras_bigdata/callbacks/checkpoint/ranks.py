@@ -1,5 +1,6 @@
 """What the processes of one run settle together. Every process must make each of these calls."""
 
+import pickle
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -11,11 +12,13 @@ from keras_bigdata.bridges.engines import process_and_count
 from keras_bigdata.loading.loader import Loader
 from keras_bigdata.loading.pipeline import pipeline_of
 
+_PAGE = 4096
+
 
 class Ranks:
     def __init__(self, model: Any, sequence: Any) -> None:
         self._under_way: Any = None
-        process, count = process_and_count()
+        process, count = self.process, self._count = process_and_count()
         self._engine = _engine(model) if count > 1 or keras.backend.backend() == "tensorflow" else None
         if self._engine == "tensorflow":
             self._strategy = model.distribute_strategy
@@ -43,6 +46,36 @@ class Ranks:
             return self.largest(number)[0]
         previous, self._under_way = self._under_way, self._exchange(np.array([number], "int32"))
         return 0 if previous is None else int(np.asarray(previous)[0])
+
+    def on_writer(self, work: Callable[[], Any]) -> bool:
+        """Have the writer alone do `work`. All wait for it, fail if it fails, and learn if its result is true."""
+        try:
+            result = self.writes and work()
+        except Exception:
+            self.largest(0, 1)
+            raise
+        done, failed = self.largest(bool(result), 0)
+        if failed:
+            raise RuntimeError("The process that writes this run's checkpoints has failed: see its output.")
+        return bool(done)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Each process's small `value`, in their order. With no engine to ask, only this one's."""
+        if self._engine is None:
+            return [value]
+        data = pickle.dumps(value)
+        # Whole pages, so that JAX seldom compiles for a new length.
+        size = -(-self.largest(len(data))[0] // _PAGE) * _PAGE
+        # Each row comes through the maximum unchanged, since the others give the least number for it.
+        rows = np.full((self._count, size // 4), np.iinfo("int32").min, "int32")
+        rows[self.process] = np.frombuffer(data.ljust(size), "int32")
+        rows = np.asarray(self._exchange(rows.ravel())).reshape(rows.shape)
+        return [pickle.loads(row.tobytes()) for row in rows]
+
+    def own_seeds(self, model: Any) -> list[Any]:
+        """The layers' seed variables, where each process has a copy of its own."""
+        seeds = (variable for variable in model.variables if variable.name == "seed_generator_state")
+        return list(seeds) if self._engine == "torch" else []
 
     def _exchange(self, numbers: np.ndarray) -> Any:
         """The maxima, in an array that may not be ready yet."""

@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,13 +14,37 @@ _NOISE = {"name", "seed", "module", "registered_name", "shared_object_id", "buil
 # Those of an inner model hold names that Keras numbers, and the size of whichever batch came first.
 _NOISE |= {"input_layers", "output_layers", "build_input_shape"}
 
+_HOLDERS = (keras.Optimizer, keras.Model, dict, list, tuple)
+
 # For each optimizer: its learning rates as the script set them, and as a fit was last seen to have them.
 _rates: WeakKeyDictionary[Any, tuple[list[float], list[float]]] = WeakKeyDictionary()
 
 
 def optimizers(model: Any) -> dict[str, Any]:
-    """By attribute, since a model with its own train step may hold several."""
-    return {key: value for key, value in vars(model).items() if isinstance(value, keras.Optimizer)}
+    """By path. A model with its own train step may hold several, also in dicts, lists and inner models."""
+    found = {key: value for key, value in vars(model).items() if isinstance(value, keras.Optimizer)}
+    seen = {id(model), *map(id, found.values())}
+    # Keras's own step never uses the optimizer that an inner model was once compiled with.
+    own_step = type(model).train_step is not keras.Model.train_step
+
+    def search(path: str, holder: Any) -> None:
+        for key, value in _members(holder):
+            if isinstance(value, _HOLDERS) and id(value) not in seen:
+                seen.add(id(value))
+                if isinstance(value, keras.Optimizer):
+                    found[f"{path}{key}"] = value
+                elif own_step or not isinstance(value, keras.Model):
+                    search(f"{path}{key}.", value)
+
+    search("", model)
+    return found
+
+
+def _members(holder: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(holder, keras.Model):
+        # Public names first, since the backends list the same objects again under private ones.
+        return sorted(vars(holder).items(), key=lambda item: item[0].startswith("_"))
+    return holder.items() if isinstance(holder, dict) else enumerate(holder)
 
 
 def rate_variables(optimizer: Any) -> list[Any]:

@@ -1,6 +1,7 @@
 """Taking the state out of a model and its callbacks, and putting it back."""
 
 import copy
+import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -10,9 +11,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_bigdata.callbacks.checkpoint import randomness, settings
+from keras_bigdata.callbacks.checkpoint import settings
 from keras_bigdata.callbacks.checkpoint.ranks import Ranks
 from keras_bigdata.training import keras_link
+from keras_bigdata.training.accumulation.keras_private import layers_in
 from keras_bigdata.training.call import Call
 
 
@@ -40,10 +42,26 @@ def of_place(model: Any, call: Call, ranks: Ranks, *, in_epoch: bool) -> dict[st
     return {
         "data": call.state(),
         "shapes": call.shapes,
-        "random": randomness.capture(),
         "metrics": _values(model.metrics_variables, ranks.metric_value) if in_epoch else [],
         "logs": _on_host(dict(call.last_logs or {})) if in_epoch else {},
     }
+
+
+def of_processes(model: Any, random: dict[str, Any], ranks: Ranks) -> dict[str, Any]:
+    """The part that each of several processes has for itself."""
+    seeds = [ranks.value(variable) for variable in ranks.own_seeds(model)]
+    processes = ranks.gather({"random": random, "seeds": seeds})
+    return {"processes": processes} if len(processes) > 1 else {}
+
+
+def size(model: Any) -> int:
+    """The bytes of the variables that exist so far."""
+    owners = {model, *settings.optimizers(model).values()}
+    return sum(
+        math.prod(variable.shape) * np.dtype(variable.dtype).itemsize
+        for owner in owners
+        for variable in owner.variables
+    )
 
 
 def _values(variables: list[Any], value: Callable[[Any], np.ndarray]) -> list[dict[str, Any]]:
@@ -63,17 +81,27 @@ def _stateful(callbacks: list[Any]) -> Iterator[tuple[str, Any, tuple[str, ...]]
     seen: Counter[str] = Counter()
     for callback in callbacks:
         for kind, names in keras_link.CALLBACK_STATE.items():
-            if isinstance(callback, getattr(keras.callbacks, kind)):
+            if any(base.__name__ == kind and _is_keras(base) for base in type(callback).__mro__):
                 key = f"{kind}({getattr(callback, 'monitor', '')})"
                 seen[key] += 1
                 yield f"{key}#{seen[key]}", callback, names
 
 
+def _is_keras(kind: type) -> bool:
+    return kind.__module__.startswith(("keras.", "keras_tuner."))
+
+
 class Restorer:
     """Checks a checkpoint against the script's model; then puts it back, as often as asked."""
 
-    def __init__(self, path: Path, saved: dict[str, Any], model: Any, scripted: dict[str, Any]) -> None:
-        self._path, self._saved, self._model = path, saved, model
+    def __init__(
+        self, path: Path, saved: dict[str, Any], model: Any, scripted: dict[str, Any], ranks: Ranks
+    ) -> None:
+        self._path, self._saved, self._model, self._ranks = path, saved, model, ranks
+        processes = saved.get("processes", [])
+        own = processes[ranks.process] if ranks.process < len(processes) else {}
+        #: This process's generators, or process 0's if it is new to the run.
+        self.random: dict[str, Any] = own.get("random", saved["random"])
         self._refuse("optimizer", settings.of_optimizer_kinds(saved["settings"], scripted))
         optimizers = settings.optimizers(model)
         # First where it can be, since Keras would build the model's own optimizer for all variables.
@@ -86,6 +114,8 @@ class Restorer:
             change += ", or is made by the first step, in which case the model must be built before fit"
         self._refuse("model", change)
         self._pairs = list(zip(model.variables, saved["variables"], strict=True))
+        seeds = zip(ranks.own_seeds(model), own.get("seeds", []), strict=False)
+        self._pairs += [(variable, {"value": value}) for variable, value in seeds]
         for key, entries in saved["optimizers"].items():
             if key not in optimizers or not optimizers[key].built:
                 self._refuse("optimizer", f"model.{key} is missing, or has not been built before fit")
@@ -131,10 +161,18 @@ class Restorer:
         for key, callback, names in _stateful(callbacks):
             for name, value in self._saved["callbacks"].get(key, {}).items():
                 if name in names:
+                    if name == "best_weights" and value is not None:
+                        # TensorFlow gives a scalar weight as a number, and it is stored as one.
+                        value = [np.asarray(weight) for weight in value]
                     setattr(callback, name, copy.deepcopy(value))
-        randomness.restore(self._saved["random"])
 
-    def restore_metrics(self, ranks: Ranks) -> None:
+    def refresh_layers(self) -> None:
+        """Normalization computes with copies of its variables, made when it was adapted."""
+        for layer in layers_in(self._model):
+            if isinstance(layer, keras.layers.Normalization):
+                layer.finalize_state()
+
+    def restore_metrics(self) -> None:
         variables = self._model.metrics_variables
         if change := settings.of_variables(self._saved["metrics"], variables):
             warnings.warn(
@@ -144,7 +182,7 @@ class Restorer:
             )
             return
         for variable, entry in zip(variables, self._saved["metrics"], strict=True):
-            _assign(variable, ranks.metric_share(entry["value"]))
+            _assign(variable, self._ranks.metric_share(entry["value"]))
 
 
 def _assign(variable: Any, value: np.ndarray) -> None:

@@ -1,11 +1,12 @@
 """Real signals to real processes. The oracle is the same script with no Checkpoint and no signal."""
 
 import os
+import random
 import signal
 
 import pytest
 
-from benchmarks.kills import launcher, result, steps
+from benchmarks.kills import kill_at_random, launcher, result, step_seconds, steps
 
 pytestmark = [pytest.mark.keras, pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")]
 
@@ -56,3 +57,19 @@ def test_a_killed_run_ends_bit_for_bit_as_one_that_was_not(start, tmp_path, scri
         assert any(killed.glob("run/.*.partial")) == (moment == ["fsync", 1])
     assert result(killed) == result(whole)
     assert result(whole)["epochs"] == [0, 1, 2, 3]
+
+
+def test_random_kills_of_two_fits_on_an_image_flow_with_normalization(start, tmp_path):
+    script, whole, killed = (
+        {"data": "flow", "fits": 2, "normalize": True},
+        tmp_path / "whole",
+        tmp_path / "killed",
+    )
+    assert start(whole, **script) == 0
+    job = {"every": 1, **script}
+    # This one lands in the second fit, whatever is drawn for the next.
+    assert start(killed, moment=["count", 14], **job) == -signal.SIGKILL
+    status, _, _ = kill_at_random(start, killed, job, random.Random(1), step_seconds(whole), most=1)
+    assert status == 0
+    assert "is a finished run" in (killed / "output.txt").read_text()
+    assert result(killed) == result(whole)

@@ -3,7 +3,17 @@
 import keras
 import pytest
 
-from tests.callbacks.checkpoint.helpers import Crash, X, Y, assert_same, crash, new_data, new_model, run
+from tests.callbacks.checkpoint.helpers import (
+    Crash,
+    Watch,
+    X,
+    Y,
+    assert_same,
+    crash,
+    new_data,
+    new_model,
+    run,
+)
 
 
 class NoCall(keras.Model):
@@ -85,3 +95,47 @@ def test_a_resume_that_failed_leaves_no_first_epoch_on_the_model(tmp_path):
     with pytest.raises(Crash):
         run(tmp_path / "old", model, callbacks=[keras.callbacks.LambdaCallback(on_epoch_begin=fail)])
     assert run(tmp_path / "new", model).history.epoch == [0, 1, 2]
+
+
+class Nested(NoCall):
+    """Its second optimizer lies wherever `hold` puts it."""
+
+    def __init__(self, hold):
+        super().__init__(1)
+        second = keras.optimizers.Adam()
+        hold(self, second)
+        self.find = lambda: second
+
+    second = property(lambda self: self.find(), lambda self, value: None)
+
+
+@pytest.mark.keras
+@pytest.mark.skipif(keras.backend.backend() == "jax", reason="a train step there is stateless")
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda model, optimizer: setattr(model, "held", {"critic": optimizer}),
+        lambda model, optimizer: setattr(model, "held", [("critic", [optimizer])]),
+        lambda model, optimizer: model.parts[1].compile(optimizer),
+    ],
+    ids=["dict", "list", "inner model"],
+)
+def test_an_optimizer_is_saved_wherever_the_model_holds_it(tmp_path, hold):
+    crash(tmp_path, (0, 2), Nested(hold), every=1, epochs=1)
+    assert_same(run(tmp_path, Nested(hold), epochs=1), run(None, Nested(hold), epochs=1))
+
+
+@pytest.mark.keras
+def test_normalization_resumes_with_its_saved_statistics_and_as_best_weights(tmp_path):
+    def script(directory, sample, *callbacks):
+        keras.utils.set_random_seed(1)
+        normalize = keras.layers.Normalization()
+        normalize.adapt(sample)
+        model = keras.Sequential([keras.Input((3,)), normalize, keras.layers.Dense(1)])
+        model.compile("sgd", "mse", run_eagerly=True)
+        stopper = keras.callbacks.EarlyStopping("loss", min_delta=100, patience=9, restore_best_weights=True)
+        return run(directory, model, callbacks=[stopper, *callbacks], epochs=2)
+
+    with pytest.raises(Crash):
+        script(tmp_path, X[:12], Watch((1, 0)))
+    assert_same(script(tmp_path, X[12:]), script(None, X[:12]))

@@ -5,6 +5,7 @@ from contextlib import suppress
 from unittest import mock
 
 import keras
+import numpy as np
 
 import keras_bigdata as kbd
 from tests.training.engines.problem import BATCH_PER_RANK, EPOCHS, RATE, flat, problem
@@ -28,6 +29,30 @@ def fit_and_measure(prepare):
     for rows in (1, 8, 9):
         scores[str(rows)] = model.evaluate(prepare(sequence(rows)), verbose=0)
     return model, training, {"weights": flat(model.get_weights()), "scores": scores, "loss": history["loss"]}
+
+
+def own_draws(prepare, directory, rank, seeded_layer):
+    """Each rank has its own seed. Returns what a whole run draws from the fourth step on, and a resumed one."""
+
+    def draws(*callbacks, last=None):
+        keras.utils.set_random_seed(rank)
+        model, drawn = keras.Sequential([*[keras.layers.Dropout(0.5)] * seeded_layer, linear()]), []
+        model.compile("sgd", "mse")
+
+        def draw(batch, logs):
+            if batch == last:
+                raise InterruptedError
+            seeds = [int(v.numpy()[0]) for v in model.non_trainable_variables] if seeded_layer else []
+            drawn.append([np.random.rand(), *seeds])
+
+        with suppress(InterruptedError):
+            drawing = keras.callbacks.LambdaCallback(on_train_batch_begin=draw)
+            model.fit(prepare(sequence()), callbacks=[drawing, *callbacks], verbose=0)
+        return drawn
+
+    checkpoint = kbd.callbacks.Checkpoint(directory, every=3)
+    draws(checkpoint, last=3)
+    return [draws()[3:], draws(checkpoint)]
 
 
 def stop_one_rank(training, directory, rank):

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import keras_bigdata as kbd
-from tests.training.engines.keras_runs import fit_and_measure, linear, sequence, stop_one_rank
+from tests.training.engines.keras_runs import fit_and_measure, linear, own_draws, sequence, stop_one_rank
 from tests.training.engines.problem import BATCH_PER_RANK, EPOCHS, RATE, flat, problem, report
 
 dist.init_process_group("gloo")
@@ -40,6 +40,7 @@ for crashes in ([keras.callbacks.LambdaCallback(on_train_batch_begin=crash)], []
     dist.barrier()
 
 results.update(stopped=stop_one_rank(sequence().shard(), sys.argv[1] + "-stopped", dist.get_rank()))
+results.update(draws=own_draws(lambda data: data.shard(), sys.argv[1] + "-draws", dist.get_rank(), True))
 results.update(resumed=flat(resumed.get_weights()), resumed_loss=history["loss"])
 report(loop=flat(parameter.detach().numpy() for parameter in layer.parameters()), **results)
 dist.barrier()
