@@ -179,7 +179,7 @@ class Rotated(BatchPlan):
 
 def rotated(loader, by):
     pipeline = pipeline_of(loader)
-    return view_of(loader, pipeline.view(like=Rotated(pipeline.schedule, by)))
+    return view_of(loader, pipeline.view(base_plan=Rotated(pipeline.schedule, by)))
 
 
 def test_a_new_plan_gets_views_shards_and_resume():

@@ -114,20 +114,20 @@ class _Steps:
         cursor, size = self._batches.cursor, self.batch_size
         with one_epoch(self._loader):
             self._loop, self._is_first = begin_loop(cursor), True
-            moves = cursor.moves
-            for index in range(cursor.epoch.first, len(self._batches)):
-                if cursor.moves != moves:
+            jumps = cursor.jumps
+            for index in range(cursor.epoch.resume_batch, len(self._batches)):
+                if cursor.jumps != jumps:
                     raise RuntimeError(OVERTAKEN)
                 yield from [range(index * size, (index + 1) * size)] * self._copies
-            if cursor.moves == moves:
+            if cursor.jumps == jumps:
                 cursor.commit(len(cursor))
 
     def fetch(self, places: range) -> Any:
         """Accelerate keeps one batch in hand, so asking for this one means that the last is being served."""
         index, cursor = places[0] // self.batch_size, self._batches.cursor
-        moves, batch = cursor.moves, self._batches[index]
+        jumps, batch = cursor.jumps, self._batches[index]
         # A subclass may move on by itself as it gives its last batch.
-        if cursor.moves == moves:
+        if cursor.jumps == jumps:
             cursor.commit(min(index, len(cursor) - 1))
         self._loop.served += not self._is_first
         self._is_first = False

@@ -57,7 +57,7 @@ class EpochSampler(torch.utils.data.Sampler[int]):
         cursor, told, self._told = cursor_of(self.loader), self._told, epoch
         if epoch > cursor.epoch.number:
             self.loader.set_epoch(epoch)
-        elif told is not None and epoch > told and cursor.step > cursor.epoch.first:
+        elif told is not None and epoch > told and cursor.step > cursor.epoch.resume_batch:
             cursor.abandon()
 
 

@@ -13,8 +13,8 @@ from keras_bigdata.formats.dtypes import holds, native_dtype
 from keras_bigdata.formats.shard import Box, Shard
 from keras_bigdata.formats.strided import ContiguousShard
 from keras_bigdata.storage.cache import NO_CACHE, BlockCache
-from keras_bigdata.storage.source import ByteSource, changed, same_time
 from keras_bigdata.storage.retries import ReadFault
+from keras_bigdata.storage.source import ByteSource, changed, same_time
 
 
 class StackShard(Shard):

@@ -95,7 +95,7 @@ class FileFlow(Iterator):
     def _recipe(self) -> Recipe:
         decoding, paths = self._decoding(), self.filepaths
         # Made on use, since a flow that was pickled earlier has none.
-        warn = functools.partial(cautions.first_only, vars(self).setdefault("_clipping", {}))
+        warn = functools.partial(cautions.first_only, self.__dict__.setdefault("_clipping", {}))
         load = functools.partial(decoding.load, paths, self.data_format == "channels_first", warn)
         return Recipe.of(self, load, self.image_shape, defaults.floatx(), (decoding, len(paths)))
 

@@ -20,7 +20,7 @@ from keras_bigdata.base.arguments import overridden
 from keras_bigdata.image import randomness
 from keras_bigdata.image.prefetcher import Job
 from keras_bigdata.image.randomness import State
-from keras_bigdata.loading.cursor import Epoch, Pipeline, Progress
+from keras_bigdata.loading.cursor import Epoch, Pipeline, SharedPosition
 from keras_bigdata.loading.iteration import following
 from keras_bigdata.order.plans import Point, Schedule
 from keras_bigdata.storage.stats import InputStats
@@ -34,7 +34,7 @@ BATCH_METHOD = "_get_batches_of_transformed_samples"
 class FlowState:
     """What a flow remembers between calls of `fit`."""
 
-    progress: Progress = field(default_factory=lambda: Progress(Epoch(Schedule(0, 1), None)))
+    progress: SharedPosition = field(default_factory=lambda: SharedPosition(Epoch(Schedule(0, 1), None)))
     hidden_seed: int | None = None
     pinned: tuple[int, np.ndarray] | None = None  # a pass whose order a subclass has set by hand
     evaluated: int = 0  # batches of earlier evaluation passes, so that each predict draws anew
@@ -120,7 +120,7 @@ class FlowPipeline(Pipeline):
         self._state.evaluated, self._flow._birth_seed = state["evaluated"], state["birth_seed"]
 
     def recount(self, epoch: Epoch, step: int, steps: int | None) -> tuple[Epoch, int]:
-        return self._epoch(steps, epoch.number, _start(epoch), epoch.first), step
+        return self._epoch(steps, epoch.number, _start(epoch), epoch.resume_batch), step
 
     def _epoch(self, steps: int | None, number: int, start: int, first: int) -> Epoch:
         """The epoch that begins at batch `start` of the stream or, if it is a pass, with the next whole one."""

@@ -44,7 +44,7 @@ def leaf_bytes(value: Any) -> int:
 class BatchBuilder:
     """Builds any batch of one plan, on any thread, and owns the threads on which that is done ahead.
 
-    `readers` run `read`. `workers` run `transform`, and pass the call on to a process if the options say so.
+    `readers` run `read`. `workers` run `apply_functions`, and pass the call on to a process if the options say so.
     """
 
     def __init__(
@@ -87,7 +87,7 @@ class BatchBuilder:
     def warm_up(self) -> None:
         """Before the first loop that takes rows from all over the files, start to fill the page cache."""
         if self._warm_up is None and self.readers.count and self.plan.scatters_reads:
-            streamed = (layout for layout in self.columns.layouts if layout not in self.cache.plan.resident)
+            streamed = (layout for layout in self.columns.layouts if layout not in self.cache.budget.resident)
             self._warm_up = WarmUp(streamed, self.plan.schedule.rows // self.plan.schedule.world_size)
             self._warm_up.start()
 
@@ -100,10 +100,11 @@ class BatchBuilder:
         `windows` is emptied, to free each before the next is loaded.
         """
         arrays, size, values = self.columns.arrays, self.options.batch_size, {}
-        empty = self.cache.batches.empty if processes is None else processes.empty
+        empty = self.cache.batch_buffers.empty if processes is None else processes.empty
         with self.counting_reads():
             resident = self.cache.resident()
             outs = {name: empty((len(rows), *array.shape[1:]), array.dtype) for name, array in arrays.items()}
+            # With no shuffle windows, all the rows are one run.
             windows, done = windows or [(len(rows), resident)], 0
             while windows:
                 count, window = windows.pop(0)
@@ -150,7 +151,9 @@ class BatchBuilder:
                     raise DataError(f"{layout.where(row)} cannot be served. {error}") from error
         raise failure
 
-    def transform(self, pass_number: int, offset: int, batch: Batch, processes: Processes | None) -> Batch:
+    def apply_functions(
+        self, pass_number: int, offset: int, batch: Batch, processes: Processes | None
+    ) -> Batch:
         """Put a batch through the user's `augment` and `transform`."""
         if self.functions is None:
             return batch
@@ -171,9 +174,9 @@ class BatchBuilder:
         return batch
 
     def _send(
-        self, processes: Processes, number: int, offset: int, batch: Batch, key: int, again: bool
+        self, processes: Processes, pass_number: int, offset: int, batch: Batch, key: int, again: bool
     ) -> Any:
-        return processes.call(self.read_one(number, offset) if again else batch, key)
+        return processes.call(self.read_one(pass_number, offset) if again else batch, key)
 
     def _describe(self, rows: np.ndarray) -> str:
         numbers = ", ".join(map(str, rows[:256].tolist())) + (", ..." if len(rows) > 256 else "")

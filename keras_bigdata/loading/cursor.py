@@ -16,7 +16,7 @@ _START = Point()
 class Epoch:
     """Where an epoch of `steps` batches (None: one pass) lies in the endless run of passes.
 
-    It began at `origin`. A loop over it starts at batch `first`, which lies at `anchor`. Counting on from
+    It began at `origin`. A loop over it starts at batch `resume_batch`, which lies at `resume_point`. Counting on from
     there, and not from the origin, lets an epoch go on with another number of ranks.
     """
 
@@ -24,22 +24,22 @@ class Epoch:
     steps: int | None
     number: int = 0
     origin: Point = _START
-    first: int = 0
-    anchor: Point = _START
+    resume_batch: int = 0
+    resume_point: Point = _START
 
     @cached_property
     def length(self) -> int:
-        """Its batches, those before `first` included."""
+        """Its batches, those before `resume_batch` included."""
         if self.steps is not None:
             return self.steps
-        within = self.anchor.pass_number == self.origin.pass_number
-        return self.first + (self.schedule.batches_from(self.anchor.offset) if within else 0)
+        within = self.resume_point.pass_number == self.origin.pass_number
+        return self.resume_batch + (self.schedule.batches_from(self.resume_point.offset) if within else 0)
 
     def point(self, index: int) -> Point:
         """Where batch `index` starts."""
-        if index < self.first:
+        if index < self.resume_batch:
             return self.schedule.advance(self.origin, index)
-        return self.schedule.advance(self.anchor, index - self.first)
+        return self.schedule.advance(self.resume_point, index - self.resume_batch)
 
     def starting(self, number: int, origin: Point) -> "Epoch":
         return Epoch(self.schedule, self.steps, number, origin, 0, origin)
@@ -49,11 +49,11 @@ class Epoch:
 
     def from_batch(self, index: int) -> "Epoch":
         """This epoch, for a loop that starts at batch `index`."""
-        return replace(self, first=index, anchor=self.point(index))
+        return replace(self, resume_batch=index, resume_point=self.point(index))
 
     def of_length(self, steps: int | None) -> "Epoch":
         """An epoch of another length that starts where a loop over this one would."""
-        origin = self.anchor
+        origin = self.resume_point
         if steps is None and origin.offset:
             # An epoch that is a pass must be a whole one.
             origin = Point(origin.pass_number + 1, 0, origin.samples)
@@ -144,13 +144,13 @@ class Loop:
 
 
 @dataclass
-class Progress:
+class SharedPosition:
     """The position that the cursors of one loader or flow share: `step` batches of `epoch` are committed."""
 
     epoch: Epoch
     step: int = 0
     #: How often it has left its epoch. A loop notices by this that it has been overtaken.
-    moves: int = 0
+    jumps: int = 0
     used: bool = False
     #: The latest loop over this epoch.
     loop: Loop | None = None
@@ -162,26 +162,26 @@ class Cursor:
     """Goes through a pipeline in epochs of `steps` batches (None: a pass).
 
     Fetching a batch and committing it are two acts: Keras fetches ahead, and only its callbacks tell what has
-    been trained. `fit(steps_per_epoch=)` gets a cursor of its own, which shares the loader's `Progress`.
+    been trained. `fit(steps_per_epoch=)` gets a cursor of its own, which shares the loader's `SharedPosition`.
     """
 
     def __init__(
-        self, pipeline: Pipeline, steps: int | None = None, progress: Progress | None = None
+        self, pipeline: Pipeline, steps: int | None = None, shared: SharedPosition | None = None
     ) -> None:
         self.pipeline, self.steps = pipeline, steps
-        self._progress = progress or Progress(Epoch(pipeline.schedule, steps))
+        self._shared = shared or SharedPosition(Epoch(pipeline.schedule, steps))
 
     def in_epochs_of(self, steps: int | None) -> "Cursor":
         """A cursor on the same position, with epochs of `steps` batches if that is given."""
-        return Cursor(self.pipeline, steps or self.steps, self._progress)
+        return Cursor(self.pipeline, steps or self.steps, self._shared)
 
     def as_last_used(self) -> "Cursor":
         """A cursor on the same position, with the epochs of whichever cursor moved it last."""
-        return Cursor(self.pipeline, self._progress.epoch.steps, self._progress)
+        return Cursor(self.pipeline, self._shared.epoch.steps, self._shared)
 
     def copy(self, pipeline: Pipeline) -> "Cursor":
         """A cursor that starts from this position and then goes its own way."""
-        return Cursor(pipeline, self.steps, replace(self._progress))
+        return Cursor(pipeline, self.steps, replace(self._shared))
 
     def for_evaluation(self, steps: int | None = None) -> "Cursor":
         """A cursor at the start of one pass in file order. This one stays where it is."""
@@ -191,7 +191,7 @@ class Cursor:
 
     def _place(self) -> tuple[Epoch, int]:
         """The epoch and the step, counted in this cursor's epochs."""
-        epoch, step, schedule = self._progress.epoch, self._progress.step, self.pipeline.schedule
+        epoch, step, schedule = self._shared.epoch, self._shared.step, self.pipeline.schedule
         if epoch.steps == self.steps and (epoch.schedule is schedule or epoch.schedule == schedule):
             return epoch, step
         return self.pipeline.recount(epoch, step, self.steps)
@@ -206,18 +206,18 @@ class Cursor:
         return self._place()[1]
 
     @property
-    def moves(self) -> int:
-        return self._progress.moves
+    def jumps(self) -> int:
+        return self._shared.jumps
 
     @property
     def loop(self) -> Loop | None:
-        return self._progress.loop
+        return self._shared.loop
 
     @property
     def unused(self) -> bool:
         """Whether no epoch has been finished or chosen, and no state loaded."""
-        progress = self._progress
-        return not progress.used and progress.step < max(progress.epoch.length, 1)
+        shared = self._shared
+        return not shared.used and shared.step < max(shared.epoch.length, 1)
 
     def __len__(self) -> int:
         return self._place()[0].length
@@ -242,17 +242,17 @@ class Cursor:
     def begin_loop(self) -> Loop:
         """`begin`, for a `for` loop, which counts what it serves in the result."""
         self.begin()
-        last = self._progress.loop or Loop()
-        self._progress.loop = Loop(0, last.peeks + (last.served == 1), last.restarts + (last.served > 1))
-        return self._progress.loop
+        last = self._shared.loop or Loop()
+        self._shared.loop = Loop(0, last.peeks + (last.served == 1), last.restarts + (last.served > 1))
+        return self._shared.loop
 
     def abandon(self) -> None:
         """Give up the rest of the epoch. The position stays, so that a state can still go on from here."""
-        self._progress.abandoned = True
+        self._shared.abandoned = True
 
     def skip_abandoned(self) -> None:
         """Move on if nothing has happened since `abandon`."""
-        if self._progress.abandoned:
+        if self._shared.abandoned:
             self.as_last_used().next_epoch()
 
     def rewind(self) -> None:
@@ -260,7 +260,7 @@ class Cursor:
         if step >= epoch.length > 0:
             self.next_epoch()
         else:
-            self._set(epoch, epoch.first)
+            self._set(epoch, epoch.resume_batch)
 
     def commit(self, count: int) -> None:
         """Put the position after the first `count` batches of the epoch."""
@@ -287,20 +287,20 @@ class Cursor:
         self._jump(self.pipeline.read_state(state, None if any_length else [self.steps]))
 
     def _jump(self, epoch: Epoch) -> None:
-        progress = self._progress
-        progress.epoch, progress.step, progress.used = epoch, epoch.first, True
-        progress.loop, progress.abandoned = None, False
-        progress.moves += 1
+        shared = self._shared
+        shared.epoch, shared.step, shared.used = epoch, epoch.resume_batch, True
+        shared.loop, shared.abandoned = None, False
+        shared.jumps += 1
 
     def _set(self, epoch: Epoch, step: int) -> None:
-        progress = self._progress
-        if epoch is not progress.epoch and (epoch.steps, epoch.schedule) != (
-            progress.epoch.steps,
-            progress.epoch.schedule,
+        shared = self._shared
+        if epoch is not shared.epoch and (epoch.steps, epoch.schedule) != (
+            shared.epoch.steps,
+            shared.epoch.schedule,
         ):
-            progress.used = not self.unused
-            progress.moves += 1
-        progress.epoch, progress.step, progress.abandoned = epoch, step, False
+            shared.used = not self.unused
+            shared.jumps += 1
+        shared.epoch, shared.step, shared.abandoned = epoch, step, False
 
 
 def has_cursor(source: Any) -> bool:

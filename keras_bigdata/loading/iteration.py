@@ -85,8 +85,8 @@ class EpochIterator:
         self._peeked: list[Any] = []
         self._lock = Lock()
         self._loop = begin_loop(cursor)
-        self._moves = cursor.moves
-        self._index, self._count = cursor.epoch.first, len(self._batches)
+        self._jumps = cursor.jumps
+        self._index, self._count = cursor.epoch.resume_batch, len(self._batches)
         # A subclass may give its epochs another length than ours.
         self._own_count = len(cursor)
 
@@ -99,7 +99,7 @@ class EpochIterator:
     def peek(self) -> Any:
         """What `next` will return, or None if it will raise. The position stays."""
         with self._lock:
-            if not self._peeked and self._index < self._count and self._cursor.moves == self._moves:
+            if not self._peeked and self._index < self._count and self._cursor.jumps == self._jumps:
                 try:
                     self._peeked.append(self._batches[self._index])
                 except Exception as error:
@@ -111,7 +111,7 @@ class EpochIterator:
             index, cursor = self._index, self._cursor
             if index >= self._count:
                 raise StopIteration
-            if cursor.moves != self._moves:
+            if cursor.jumps != self._jumps:
                 raise RuntimeError(OVERTAKEN)
             try:
                 batch = self._peeked.pop() if self._peeked else self._batches[index]
@@ -123,7 +123,7 @@ class EpochIterator:
             self._index = index + 1
             self._loop.served += 1
             # A subclass may move on by itself as it gives its last batch.
-            if cursor.moves == self._moves:
+            if cursor.jumps == self._jumps:
                 last = self._index == self._count
                 cursor.commit(self._own_count if last else min(index + 1, self._own_count - 1))
             return batch
@@ -131,7 +131,7 @@ class EpochIterator:
     def _failed(self, index: int, error: BaseException) -> None:
         # Nobody chose to leave this loop, so starting it again is no mistake.
         self._loop.served = 0
-        if isinstance(error, DataError) and self._cursor.moves == self._moves:
+        if isinstance(error, DataError) and self._cursor.jumps == self._jumps:
             self._cursor.retry_from(index)
         if isinstance(error, StopIteration):
             raise RuntimeError(

@@ -51,7 +51,7 @@ class ArrayPipeline(Pipeline):
         rows: Rows,
         labels: Labels | None,
         options: Options,
-        like: BatchPlan | None = None,
+        base_plan: BatchPlan | None = None,
     ) -> None:
         self.columns, self.cache, self.rows, self.labels = columns, cache, rows, labels
         self.stats = InputStats()
@@ -60,8 +60,8 @@ class ArrayPipeline(Pipeline):
         self._builder: BatchBuilder | None = None
         self._prefetcher: Prefetcher | None = None
         self._evaluation: ArrayPipeline | None = None
-        self.change(options, make_plan(columns, rows, options, like))
-        warn_of_weakness(columns, cache.plan, self.plan, rows)
+        self.change(options, make_plan(columns, rows, options, base_plan))
+        warn_of_weakness(columns, cache.budget, self.plan, rows)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_builder": None, "_prefetcher": None, "_finalizer": None, "_interrupted": None}
@@ -90,16 +90,16 @@ class ArrayPipeline(Pipeline):
     # Other views
 
     def view(
-        self, *, rows: Rows | None = None, like: BatchPlan | None = None, **changes: Any
+        self, *, rows: Rows | None = None, base_plan: BatchPlan | None = None, **changes: Any
     ) -> "ArrayPipeline":
         """A pipeline over other rows or with other options. It shares the caches, unless `memory` differs."""
         options = replace(self.options, **changes)
         columns = self.columns.with_padding(options.pad_to is not None)
         cache = self.cache if options.memory == self.options.memory else RowCache(columns, options.memory)
         labels = labels_for(columns, options) if "class_names" in changes else self.labels
-        if like is None and rows is None and changes.get("shuffle") is not False:
-            like = self.plan
-        view = ArrayPipeline(columns, cache, self.rows if rows is None else rows, labels, options, like)
+        if base_plan is None and rows is None and changes.get("shuffle") is not False:
+            base_plan = self.plan
+        view = ArrayPipeline(columns, cache, self.rows if rows is None else rows, labels, options, base_plan)
         if "drop_remainder" not in changes or changes == EVALUATION:
             view.parent_drops_remainder = self.may_drop_remainder
         return view
@@ -131,15 +131,20 @@ class ArrayPipeline(Pipeline):
         shards = max(len(layout.shards) for layout in self.columns.layouts)
         if shards <= _FEW_SHARDS:
             return None
-        index, step, most, rows = epoch.first, self.schedule.step, _ROWS_A_CHECK * shards, []
+        index, step, most, rows = (
+            epoch.resume_batch,
+            self.schedule.global_batch_size,
+            _ROWS_A_CHECK * shards,
+            [],
+        )
         if not 0 < (epoch.length - index) * step < min(len(self.rows), most):
             if isinstance(self.rows, range):
                 return ascending(self.rows)
             return np.sort(self.rows) if len(self.rows) < most else None
         while index < epoch.length:
-            number, offset, _ = epoch.point(index)
+            pass_number, offset, _ = epoch.point(index)
             count = min(self.schedule.batches_from(offset), epoch.length - index)
-            rows.append(self.plan.rows(number, offset, min(offset + count * step, self.schedule.rows)))
+            rows.append(self.plan.rows(pass_number, offset, min(offset + count * step, self.schedule.rows)))
             index += max(count, 1)
         return np.sort(np.concatenate(rows))
 
@@ -148,18 +153,18 @@ class ArrayPipeline(Pipeline):
 
     def fetch(self, epoch: Epoch, index: int, ahead: bool) -> Batch:
         began, index = time.perf_counter(), _in_range(epoch, index)
-        number, offset, _ = epoch.point(index)
+        pass_number, offset, _ = epoch.point(index)
         if not ahead:
             builder = self._started_builder()
-            batch = builder.read_one(number, offset, idle_windows(builder, number, offset))
-            return builder.transform(number, offset, batch, builder.workers.processes())
+            batch = builder.read_one(pass_number, offset, idle_windows(builder, pass_number, offset))
+            return builder.apply_functions(pass_number, offset, batch, builder.workers.processes())
         with self._fetching:
             # Taken out while in use: after an error or an interrupt, its queues are not to be trusted.
             prefetcher, self._prefetcher = self._prefetcher, None
-            if prefetcher is None or not prefetcher.is_at(self._builder, number, offset):
+            if prefetcher is None or not prefetcher.is_at(self._builder, pass_number, offset):
                 if prefetcher is not None:
                     prefetcher.close()
-                prefetcher = Prefetcher(self._started_builder(), number, offset)
+                prefetcher = Prefetcher(self._started_builder(), pass_number, offset)
             try:
                 batch = prefetcher.next(epoch.length - index)
             except Exception:
@@ -251,11 +256,11 @@ class ArrayPipeline(Pipeline):
                 f"This state does not belong to this loader: {'; '.join(found)}. Build the loader as it was "
                 "when the state was saved, or start afresh."
             )
-        plan.check_resume(state["options"].get("world_size"), epoch.anchor)
+        plan.check_resume(state["options"].get("world_size"), epoch.resume_point)
         self.stop_prefetch()
         if plan is not self.plan:
             self.change(self.options, plan)
-            warn_of_weakness(self.columns, self.cache.plan, plan, self.rows)
+            warn_of_weakness(self.columns, self.cache.budget, plan, self.rows)
         return replace(epoch, schedule=self.schedule)
 
 
@@ -277,7 +282,7 @@ def shard_in_place(loader: Any, rank: int, world_size: int) -> None:
     plan = make_plan(pipeline.columns, pipeline.rows, options, pipeline.plan, pipeline.plan.shuffle)
     trial = cursor.copy(pipeline)
     trial.rewind()
-    plan.check_resume(pipeline.options.world_size, trial.epoch.anchor)
+    plan.check_resume(pipeline.options.world_size, trial.epoch.resume_point)
     cursor.rewind()
     pipeline.change(options, plan)
 

@@ -23,10 +23,10 @@ def make_plan(
     columns: Columns,
     rows: Rows,
     options: Options,
-    like: BatchPlan | None = None,
+    base_plan: BatchPlan | None = None,
     saved: Shuffle | None = None,
 ) -> BatchPlan:
-    """The plan `like`, if a view brought that; else the shuffle that a state has `saved`, or the options ask for."""
+    """`base_plan`, if a view brought that; else the shuffle that a state has `saved`, or the options ask for."""
     schedule = Schedule(
         len(rows), options.batch_size, options.drop_remainder, options.rank, options.world_size
     )
@@ -36,9 +36,9 @@ def make_plan(
             raise ValueError(f"There are no rows to serve from {where}. Give at least one sample.")
         raise ValueError(
             f"drop_remainder=True leaves no batch: {where} gives {len(rows):,} rows, and a step "
-            f"takes {schedule.step:,}. Lower batch_size, or keep the remainder."
+            f"takes {schedule.global_batch_size:,}. Lower batch_size, or keep the remainder."
         )
-    if like is not None and (plan := like.for_view(schedule, options.seed)):
+    if base_plan is not None and (plan := base_plan.for_view(schedule, options.seed)):
         return plan
     kind, window = saved or _choose_shuffle(columns, options)
     if kind == "none":

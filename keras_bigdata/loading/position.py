@@ -36,7 +36,7 @@ def files_read(
         # The pass that has just been finished is still this one.
         number, offset = number - 1, schedule.end_from(0)
     served = np.zeros(len(starts) - 1, np.int64)
-    for run in slices(offset, schedule.step * max(SLAB // schedule.batch_size, 1)):
+    for run in slices(offset, schedule.global_batch_size * max(SLAB // schedule.batch_size, 1)):
         np.add.at(served, starts.searchsorted(plan.rows(number, run.start, run.stop), "right") - 1, 1)
     totals = np.diff(rows_before(ascending(rows), starts)).tolist()
     found: dict[str, tuple[int, int]] = {}

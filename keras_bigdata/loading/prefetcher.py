@@ -18,6 +18,8 @@ _GROUP_BATCHES = 512
 # What a queued batch costs besides its values: an array object for each leaf, and the numbers of its rows.
 _LEAF_BYTES = 200
 _ROW_BYTES = 48
+#: Batches of unknown size are read several at a time only if they would fit at this many times the largest so far.
+_SURPRISE = 16
 
 
 class _Group(NamedTuple):
@@ -38,9 +40,9 @@ class Prefetcher:
     def __init__(self, builder: BatchBuilder, pass_number: int, offset: int) -> None:
         self.builder, self.pass_number, self.offset = builder, pass_number, offset
         self._process = os.getpid()
-        self._step = builder.plan.schedule.step
+        self._step = builder.plan.schedule.global_batch_size
         self.end = builder.plan.schedule.end_from(offset)
-        self._submitted = offset
+        self._reads_until = offset
         self._groups: deque[_Group] = deque()
         self._ready: list[Batch | None] = []
         self._transforming: Lookahead[int, Batch] = Lookahead()
@@ -52,7 +54,7 @@ class Prefetcher:
             builder.cache.reserve_blocks()
         builder.warm_up()
         self._next_group = 1
-        self._started = offset
+        self._transforms_until = offset
         self._size_queues()
 
     def is_at(self, builder: BatchBuilder | None, pass_number: int, offset: int) -> bool:
@@ -64,12 +66,14 @@ class Prefetcher:
         """Size the queues. Two batches of the budget are those that the consumer has just been given."""
         builder, size = self.builder, self.builder.plan.schedule.batch_size
         cost = builder.batch_bytes + _LEAF_BYTES * len(builder.columns.arrays) + _ROW_BYTES * size
-        allowed = max(builder.cache.batches.capacity // (cost + (builder.transformed_bytes or 0)) - 2, 2)
+        allowed = max(
+            builder.cache.batch_buffers.capacity // (cost + (builder.transformed_bytes or 0)) - 2, 2
+        )
         allowed = min(allowed, builder.options.max_queue_size or allowed) if builder.readers.count else 1
         slots = 2 * max(builder.readers.count, 1)
         wanted = min(_GROUP_BYTES // builder.batch_bytes, _GROUP_ROWS // size, _GROUP_BATCHES)
         self._largest_group = max(
-            min(max(wanted, builder.cache.plan.block_rows // size), allowed // (slots + 2)), 1
+            min(max(wanted, builder.cache.budget.block_rows // size), allowed // (slots + 2)), 1
         )
         # A batch that is a group by itself takes long enough for one spare to hide the hand-over.
         self._depth = min(slots if wanted > 1 else slots // 2 + 1, allowed // self._largest_group)
@@ -97,8 +101,8 @@ class Prefetcher:
             limit = self._limit()
             stop = min(offset + self._transform_depth * self._step, limit)
             # A call that has started is never dropped, or the function would see its batch twice.
-            stop = min(max(stop, self._started, offset + 1), offset + remaining * self._step)
-            self._started = stop
+            stop = min(max(stop, self._transforms_until, offset + 1), offset + remaining * self._step)
+            self._transforms_until = stop
             self._top_up(stop - 1, limit)
             batch = self._transforming.get(range(offset, stop, self._step), self._start_transform)
             self.builder.transformed_bytes = sum(map(leaf_bytes, leaves(batch)))
@@ -121,14 +125,15 @@ class Prefetcher:
         groups = self._groups
         while groups and groups[0].stop <= self.offset:
             groups.popleft()
-        while self._submitted <= needed or (len(groups) < self._depth and self._submitted < limit):
-            start = self._submitted
+        while self._reads_until <= needed or (len(groups) < self._depth and self._reads_until < limit):
+            start = self._reads_until
             size = min(self._next_group, self._largest_group, max((limit - start) // self._step, 1))
-            stop = self._submitted = min(start + size * self._step, self.end)
+            stop = self._reads_until = min(start + size * self._step, self.end)
             self._next_group = 2 * size
             runs = [] if self._windows is None else self._windows.runs(start, stop)
             room = max(
-                size * self.builder.batch_bytes, self.builder.cache.batches.capacity // (self._depth + 2)
+                size * self.builder.batch_bytes,
+                self.builder.cache.batch_buffers.capacity // (self._depth + 2),
             )
             task = (self.builder, self.pass_number, start, stop, runs, self._processes, room)
             groups.append(_Group(start, stop, self.builder.readers.submit(_read, *task)))
@@ -139,7 +144,7 @@ class Prefetcher:
         group = next(group for group in self._groups if offset < group.stop)
         builder, number, processes = self.builder, self.pass_number, self._processes
         return builder.workers.submit(
-            lambda: builder.transform(number, offset, _pick(builder, number, group, offset), processes)
+            lambda: builder.apply_functions(number, offset, _pick(builder, number, group, offset), processes)
         )
 
     def close(self) -> None:
@@ -160,8 +165,10 @@ def _read(
     while len(rows) and builder.columns.ragged and (builder.meets_sequences or not batches):
         if room < builder.batch_bytes:
             return batches + [None] * -(-len(rows) // size)
-        batches += builder.read(rows[:size], _first_runs(runs, size), processes)
-        rows, room = rows[size:], room - sum(map(leaf_bytes, leaves(batches[-1])))
+        count = size * (min(room // (_SURPRISE * builder.batch_bytes), _SURPRISE) or 1) if batches else size
+        more = builder.read(rows[:count], _first_runs(runs, count), processes)
+        rows, room = rows[count:], room - sum(map(leaf_bytes, leaves(more)))
+        batches += more
     return [*batches, *builder.read(rows, runs, processes)] if len(rows) else batches
 
 
@@ -181,7 +188,7 @@ def _pick(builder: BatchBuilder, pass_number: int, group: _Group, offset: int) -
     """A batch of a group. If the group failed, its batches are read singly, so that only the bad one fails."""
     if group.batches.exception() is not None:
         return builder.read_one(pass_number, offset, has_failed=True)
-    batch = group.batches.result()[(offset - group.start) // builder.plan.schedule.step]
+    batch = group.batches.result()[(offset - group.start) // builder.plan.schedule.global_batch_size]
     return builder.read_one(pass_number, offset) if batch is None else batch
 
 
@@ -279,10 +286,10 @@ class _WindowPrefetcher:
 def idle_windows(builder: BatchBuilder, pass_number: int, offset: int) -> WindowRuns:
     """The windows for one batch by itself, if loops have taken the cache's room for windows and none runs."""
     cache = builder.cache
-    if not (isinstance(builder.plan, WindowShuffle) and cache.plan.block_rows and cache.has_idle_windows()):
+    if not (isinstance(builder.plan, WindowShuffle) and cache.budget.block_rows and cache.has_idle_windows()):
         return []
     return _WindowPrefetcher(builder, pass_number).runs(
-        offset, min(offset + builder.plan.schedule.step, builder.plan.schedule.rows)
+        offset, min(offset + builder.plan.schedule.global_batch_size, builder.plan.schedule.rows)
     )
 
 

@@ -142,8 +142,8 @@ class RowCache:
 
     def __init__(self, columns: Columns, memory: int) -> None:
         self._columns = columns
-        self.plan = MemoryPlan(columns, memory)
-        self.batches, self.blocks, self._window_pool = BufferPool(0), BlockCache(0), BufferPool(0)
+        self.budget = MemoryPlan(columns, memory)
+        self.batch_buffers, self.blocks, self._window_pool = BufferPool(0), BlockCache(0), BufferPool(0)
         self._divide(0)
         for layout in columns.layouts:
             layout.share_cache(self.blocks)
@@ -152,19 +152,19 @@ class RowCache:
         self._lock = Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RowCache, (self._columns, self.plan.memory)
+        return RowCache, (self._columns, self.budget.memory)
 
     def _divide(self, window_bytes: int) -> None:
         self._window_pool.capacity = window_bytes
-        self.batches.capacity, block_bytes = self.plan.shares(window_bytes)
+        self.batch_buffers.capacity, block_bytes = self.budget.shares(window_bytes)
         self.blocks.resize(block_bytes)
 
     @cached_property
     def _resident(self) -> RowBuffers:
-        columns, window = self._columns, self.plan.memory // 4
+        columns, window = self._columns, self.budget.memory // 4
         buffers: RowBuffers = {}
         target = target_rows(columns.rows, columns.cached_row_bytes, window)
-        for layout in self.plan.resident:
+        for layout in self.budget.resident:
             if isinstance(layout.shards[0], StackShard):
                 buffers[layout] = SampleBuffer(layout)
                 continue
@@ -182,7 +182,7 @@ class RowCache:
 
     def reserve_windows(self, rows: int) -> int:
         """Set memory aside for windows of up to `rows` rows. Returns how many fit at once: 0, 1 or 2."""
-        count, size = self.plan.windows(rows)
+        count, size = self.budget.windows(rows)
         if count:
             self._divide(max(self._window_pool.capacity, size))
         return count
@@ -203,7 +203,7 @@ class RowCache:
     def reserve_blocks(self) -> None:
         """Take back the room of idle windows, if they have left too little for a few decoded blocks."""
         with self._lock:
-            if self.blocks.capacity < self.plan.least_block_bytes and self.has_idle_windows():
+            if self.blocks.capacity < self.budget.least_block_bytes and self.has_idle_windows():
                 self._windows.clear()
                 self._window_pool.clear()
                 self._divide(0)
@@ -217,7 +217,7 @@ class RowCache:
                 while len(self._windows) >= allowed:
                     del self._windows[next(iter(self._windows))]
                 window, rows = {}, int((stops - starts).sum())
-                for layout in filter(layouts.__contains__, self.plan.windowed):
+                for layout in filter(layouts.__contains__, self.budget.windowed):
                     segments = max(rows * layout.row_bytes // _WINDOW_SEGMENT_BYTES, 8)
                     ranges = max(len(starts) // segments, 1)
                     window[layout] = RowBuffer(layout, starts, stops, ranges, self._window_pool)
@@ -228,5 +228,5 @@ class RowCache:
         with self._lock:
             self.__dict__.pop("_resident", None)
             self._windows.clear()
-        for part in (self.blocks, self.batches, self._window_pool):
+        for part in (self.blocks, self.batch_buffers, self._window_pool):
             part.clear()

@@ -112,19 +112,19 @@ def read_state(state: Any, schedule: Schedule) -> tuple[Shuffle, Epoch]:
         )
     try:
         saved, shuffle = state["position"], Shuffle(state["shuffle"]["kind"], state["shuffle"]["window"])
-        origin, anchor = Point(*saved["origin"]), Point(*saved["next"])
+        origin, resume_point = Point(*saved["origin"]), Point(*saved["next"])
         steps, batch = saved["steps"], saved["batch"]
-        numbers = (*origin, *anchor, saved["epoch"], batch, shuffle.window, steps or 0)
+        numbers = (*origin, *resume_point, saved["epoch"], batch, shuffle.window, steps or 0)
         sound = all(type(number) is int and number >= 0 for number in numbers) and isinstance(
             shuffle.kind, str
         )
-        sound = sound and max(origin.offset, anchor.offset) < state["rows"]["count"] and steps != 0
+        sound = sound and max(origin.offset, resume_point.offset) < state["rows"]["count"] and steps != 0
         sound = sound and all(isinstance(state[part], Mapping) for part in ("data", "options"))
     except (KeyError, TypeError):
         sound = False
     if not sound:
         raise DataError("This loader state is damaged. Pass what state_dict() returned, unchanged.")
-    return shuffle, Epoch(schedule, steps, saved["epoch"], origin, batch, anchor)
+    return shuffle, Epoch(schedule, steps, saved["epoch"], origin, batch, resume_point)
 
 
 def _warn_of_unpacking(where: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:

@@ -153,7 +153,7 @@ class Views:
             )
         pipeline = pipeline_of(self)
         plan = BalancedShuffle(Balance(rows, codes, draws), pipeline.schedule, pipeline.options.seed)
-        return view_of(self, pipeline.view(like=plan))
+        return view_of(self, pipeline.view(base_plan=plan))
 
     def class_weights(self) -> Any:
         """For `fit(class_weight=)`: rows / (classes x rows of the class), for each class that a pass serves.

@@ -29,30 +29,32 @@ class Schedule:
     world_size: int = 1
 
     @property
-    def step(self) -> int:
+    def global_batch_size(self) -> int:
         return self.batch_size * self.world_size
 
     def batches_from(self, offset: int) -> int:
         """The steps from `offset` to the end of its pass."""
         left = self.rows - offset
-        return left // self.step if self.drop_remainder else -(-left // self.step)
+        return left // self.global_batch_size if self.drop_remainder else -(-left // self.global_batch_size)
 
     def end_from(self, offset: int) -> int:
         """The offset at which the pass ends."""
-        return min(offset + self.batches_from(offset) * self.step, self.rows)
+        return min(offset + self.batches_from(offset) * self.global_batch_size, self.rows)
 
     def advance(self, point: Point, steps: int) -> Point:
         number, offset, samples = point
         left = self.batches_from(offset)
         if steps < left:
-            return Point(number, offset + steps * self.step, samples + steps * self.step)
+            return Point(
+                number, offset + steps * self.global_batch_size, samples + steps * self.global_batch_size
+            )
         passes, steps = divmod(steps - left, max(self.batches_from(0), 1))
-        samples += self.end_from(offset) - offset + passes * self.end_from(0) + steps * self.step
-        return Point(number + 1 + passes, steps * self.step, samples)
+        samples += self.end_from(offset) - offset + passes * self.end_from(0) + steps * self.global_batch_size
+        return Point(number + 1 + passes, steps * self.global_batch_size, samples)
 
     def size_at(self, offset: int) -> int:
         """The size of each rank's batch at the step that starts at `offset`."""
-        return -(-min(self.step, self.rows - offset) // self.world_size)
+        return -(-min(self.global_batch_size, self.rows - offset) // self.world_size)
 
     def first_place(self, offset: int) -> int:
         """Where this rank's batch starts, with the ranks' batches side by side."""
@@ -67,8 +69,8 @@ class Schedule:
         """This rank's places in the pass, for the steps from offset `start` to `stop`."""
         if self.world_size == 1:
             return np.arange(start, stop, dtype=np.int64)
-        last = start + (stop - start - 1) // self.step * self.step
-        whole = np.arange(start, last, self.step, dtype=np.int64) + self.rank * self.batch_size
+        last = start + (stop - start - 1) // self.global_batch_size * self.global_batch_size
+        whole = np.arange(start, last, self.global_batch_size, dtype=np.int64) + self.rank * self.batch_size
         ragged = (self.first_place(last) + np.arange(self.size_at(last), dtype=np.int64)) % self.rows
         return np.concatenate([(whole[:, None] + np.arange(self.batch_size)).ravel(), ragged])
 
@@ -101,7 +103,9 @@ class BatchPlan(ABC):
 
     def batch_rows(self, pass_number: int, offset: int) -> np.ndarray:
         """This rank's rows for the one step at `offset`."""
-        return self.rows(pass_number, offset, min(offset + self.schedule.step, self.schedule.rows))
+        return self.rows(
+            pass_number, offset, min(offset + self.schedule.global_batch_size, self.schedule.rows)
+        )
 
     def for_view(self, schedule: Schedule, seed: int) -> "BatchPlan | None":
         """This plan for the same rows under other options; None if the options alone choose the plan."""

@@ -41,11 +41,11 @@ class Call:
         # This runs once, when a loop that goes on in mid-epoch has been started and has fetched nothing.
         self.on_resumed_loop: Callable[[], None] | None = None
         self._steps = steps
-        self._inside = False
-        self._beyond = 0
+        self._in_epoch = False
+        self._steps_past_cursor = 0
         # tf.data reads from a thread of its own, which may outlive the loop that it was reading for.
         self._reading = threading.RLock()
-        self._turn = 0
+        self._loop_id = 0
         self.start_at(initial_epoch)
 
     @property
@@ -78,11 +78,11 @@ class Call:
                 f"{self.source!r} has no batches. Give it more samples or a smaller batch_size, "
                 "or turn drop_remainder off."
             )
-        self.first = self.step = min(self.cursor.epoch.first + self._beyond, self.length)
+        self.first = self.step = min(self.cursor.epoch.resume_batch + self._steps_past_cursor, self.length)
 
     def state(self) -> dict[str, Any]:
         """The JSON-safe place after the steps trained so far."""
-        if not self._inside:
+        if not self._in_epoch:
             return {"source": self.cursor.state(), "beyond": 0}
         # The source is kept short of its last batch, or it would move on before the epoch's hooks have run.
         count = min(self.step, len(self.cursor) - 1)
@@ -92,7 +92,7 @@ class Call:
     def seek(self, state: dict[str, Any]) -> None:
         """Go on from a `state()`, or raise an error that names what differs."""
         self.cursor.load_state(state["source"])
-        self._beyond = state["beyond"]
+        self._steps_past_cursor = state["beyond"]
         self.start_at(0)
 
     def begin_epoch(self, epoch: int) -> None:
@@ -101,15 +101,15 @@ class Call:
             with following(self.source, self.cursor):
                 self.source.on_epoch_begin()
             self._count_steps()
-        self._inside = True
-        self._beyond = 0
+        self._in_epoch = True
+        self._steps_past_cursor = 0
 
     def batches(self) -> Iterator[Any]:
         """What is left of the epoch."""
-        turn = self._turn
+        loop_id = self._loop_id
         for index in range(min(self.first, self.length - 1), self.length):
             with self._reading:
-                if turn != self._turn:
+                if loop_id != self._loop_id:
                     return
                 with self.drawing(index):
                     fetched = [self._batches[index]]
@@ -122,7 +122,7 @@ class Call:
         self.cursor.commit(min(step, len(self.cursor)))
 
     def end_epoch(self) -> None:
-        self._inside = False
+        self._in_epoch = False
         epoch = self.cursor.epoch.number
         with following(self.source, self.cursor):
             self.source.on_epoch_end()
@@ -132,7 +132,7 @@ class Call:
     def stop_prefetch(self) -> None:
         """Stop everything that reads ahead for this call."""
         with self._reading:
-            self._turn += 1
+            self._loop_id += 1
             self.cursor.pipeline.stop_prefetch()
 
     def exit(self) -> None:

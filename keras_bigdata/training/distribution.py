@@ -69,7 +69,9 @@ def cursor_for(source: Any, kind: str, steps: int | None) -> Cursor:
     # Nobody waits for this process, so it can simply leave its repeats out.
     schedule = Schedule(len(pipeline.rows), pipeline.options.batch_size, False, rank, world_size)
     places = schedule.places(0, schedule.rows)
-    repeats = schedule.repeats_at((schedule.rows - 1) // schedule.step * schedule.step)
+    repeats = schedule.repeats_at(
+        (schedule.rows - 1) // schedule.global_batch_size * schedule.global_batch_size
+    )
     return Cursor(_evaluation(pipeline, at(pipeline.rows, places[: len(places) - repeats])))
 
 

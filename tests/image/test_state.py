@@ -25,7 +25,7 @@ def test_the_stored_state_of_version_1_still_seeks():
     resumed = cursor(workers=2, memory="1MB")
     resumed.load_state(STORED)
     resumed.begin()
-    assert (resumed.epoch.number, resumed.epoch.first, resumed.unused) == (3, 1, False)
+    assert (resumed.epoch.number, resumed.epoch.resume_batch, resumed.unused) == (3, 1, False)
     assert_same(resumed.fetch(1), take(ImageDataGenerator(**BUSY).flow(X, Y, 4, seed=5), 8)[-1])
     assert resumed.state() == STORED
 
