@@ -62,7 +62,7 @@ def run(folder, clip, epochs, checkpoints):
         model = classifier(clip, classes=max(video.class_weights()) + 1)
         optimizer = kbd.GradientAccumulation(keras.optimizers.Adam(0.02), steps=16)
         model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
-        callbacks = [kbd.callbacks.ExactAccumulation(), kbd.callbacks.Checkpoint(checkpoints, train)]
+        callbacks = [kbd.callbacks.ExactAccumulation(), kbd.callbacks.Checkpoint(checkpoints)]
         model.fit(train, validation_data=val, epochs=epochs, callbacks=callbacks, verbose=2)
 
         print(f"{int(optimizer.iterations.value)} updates from {epochs} epochs of {len(train)} batches")

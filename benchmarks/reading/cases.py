@@ -13,6 +13,7 @@ class Case:
     title: str
     data: sets.Data
     cold: bool = False
+    whole_pass: bool = False
     fits: bool = False
     busy: bool = False
     options: dict = field(default_factory=dict)
@@ -39,6 +40,9 @@ CASES = {
     "fits": Case("792 B rows that fit in `memory`", sets.FEW, fits=True),
     "busy": Case("792 B rows beside a busy thread", sets.FEW, busy=True),
     "few-cold": Case("792 B rows, 200 files, cold", sets.FEW, cold=True),
+    "first-pass": Case(
+        "the same, the whole first pass", sets.FEW, cold=True, whole_pass=True, peers=PEERS[:2]
+    ),
     "window": Case("792 B rows, cold, window shuffle", sets.FEW, cold=True, options={"shuffle": "window"}),
     "many": Case("792 B rows, 5,000 files", sets.MANY),
     "many-cold": Case("792 B rows, 5,000 files, cold", sets.MANY, cold=True),

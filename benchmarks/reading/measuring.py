@@ -53,6 +53,8 @@ def rate(case, contender, seconds):
         began, count = time.perf_counter(), 0
         while not count or (count < rows and time.perf_counter() - began < (1 if case.fits else 0.3)):
             count += len(next(batches)[0])
+    if case.whole_pass:
+        seconds = float("inf")
     if case.busy:
         threading.Thread(target=spin, daemon=True).start()
     began, count = time.perf_counter(), 0

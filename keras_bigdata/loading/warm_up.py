@@ -5,7 +5,10 @@ pages stay outside this process, so neither its RSS nor its batches change.
 """
 
 import threading
+from bisect import bisect_right
 from collections.abc import Iterable
+
+import numpy as np
 
 from keras_bigdata.arrays.layout import Layout
 from keras_bigdata.base.memory_limits import free_memory
@@ -19,6 +22,7 @@ _LARGE_ROW_BYTES = 64 << 10
 #: Less than this is soon read in any order.
 _LEAST_BYTES = 8 << 20
 _STEP_BYTES = 8 << 20
+_PROBES = 32
 
 
 class WarmUp:
@@ -44,7 +48,19 @@ class WarmUp:
         if _LEAST_BYTES <= size <= free_memory() // 2:
             self._thread.submit(self._sweep)
 
+    def _is_cached(self) -> bool:
+        """Judged from places spread over the data. Sweeping cached pages would only take time from the readers."""
+        starts = np.cumsum([0, *(len(shard) * shard.stride for shard in self._shards)]).tolist()
+        for place in range(starts[-1] // _PROBES - 1, starts[-1], starts[-1] // _PROBES or 1):
+            number = bisect_right(starts, place) - 1
+            shard = self._shards[number]
+            if not shard.source.is_warm(shard.offset + place - starts[number]):
+                return False
+        return True
+
     def _sweep(self) -> None:
+        if self._is_cached():
+            return
         for shard in self._shards:
             for run in slices(len(shard) * shard.stride, _STEP_BYTES):
                 if self._stopped or not threading.main_thread().is_alive():

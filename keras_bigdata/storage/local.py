@@ -181,6 +181,12 @@ class LocalFile(ByteSource):
         with suppress(OSError):
             self.descriptor().hint(offset, size)
 
+    def is_warm(self, offset: int) -> bool:
+        try:
+            return self.descriptor().read_cached(offset, memoryview(bytearray(1))) > 0
+        except OSError:
+            return False
+
     def read_into(self, offset: int, out: Any) -> None:
         view = bytes_of(out)
         self._require(offset, view.nbytes)

@@ -56,6 +56,10 @@ class ByteSource(ABC):
     def warm(self, offset: int, size: int) -> None:  # noqa: B027
         """Bring a range nearer, if there is a cache for it outside this process. It may wait, but never raises."""
 
+    def is_warm(self, offset: int) -> bool:
+        """Whether `warm` would gain nothing for the byte at `offset`. It never waits and never raises."""
+        return True
+
     def check(self) -> None:  # noqa: B027
         """Raise DataError if the bytes have changed since this was made."""
 

@@ -23,7 +23,9 @@ class _AfterKeras:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name != "keras":
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        later = [
+            each for each in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(each, "find_spec")
+        ]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
