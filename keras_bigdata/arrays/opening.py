@@ -102,12 +102,15 @@ def as_paths(source: Any, stack: bool = False) -> Any:
     """`source` as a path or a list of paths, where it stands for files."""
     if isinstance(source, np.lib.npyio.NpzFile) and is_path(name := getattr(source.fid, "name", None)):
         return name
-    if isinstance(source, Iterator | Set):
+    if isinstance(source, Iterator | Set) and not hasattr(source, "__getitem__"):
+        # An iterator of anything else, such as batches, may never end.
+        paths = []
+        for item in source:
+            if not is_path(item):
+                return source
+            paths.append(item)
         # Sets, Path.glob and iterdir give their files in an order that depends on chance or on the disk.
-        items = list(source)
-        if _is_paths(items):
-            return sorted(items, key=lambda path: natural_key(os.fspath(path)))
-        return items if isinstance(source, Iterator) else source
+        return sorted(paths, key=lambda path: natural_key(os.fspath(path)))
     if stack and hasattr(source, "tolist") and source.ndim == 1 and source.dtype.kind in "OU":
         return source.tolist()
     return source

@@ -18,8 +18,6 @@ _GROUP_BATCHES = 512
 # What a queued batch costs besides its values: an array object for each leaf, and the numbers of its rows.
 _LEAF_BYTES = 200
 _ROW_BYTES = 48
-#: Batches of unknown size are read several at a time only if they would fit at this many times the largest so far.
-_SURPRISE = 16
 
 
 class _Group(NamedTuple):
@@ -165,10 +163,8 @@ def _read(
     while len(rows) and builder.columns.ragged and (builder.meets_sequences or not batches):
         if room < builder.batch_bytes:
             return batches + [None] * -(-len(rows) // size)
-        count = size * (min(room // (_SURPRISE * builder.batch_bytes), _SURPRISE) or 1) if batches else size
-        more = builder.read(rows[:count], _first_runs(runs, count), processes)
-        rows, room = rows[count:], room - sum(map(leaf_bytes, leaves(more)))
-        batches += more
+        batches += builder.read(rows[:size], _first_runs(runs, size), processes)
+        rows, room = rows[size:], room - sum(map(leaf_bytes, leaves(batches[-1])))
     return [*batches, *builder.read(rows, runs, processes)] if len(rows) else batches
 
 

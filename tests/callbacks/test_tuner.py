@@ -75,6 +75,8 @@ def search(folder, *, checkpoint=True, steps_left=None, overwrite=False):
         return len(steps), scores, [model.get_weights() for model in tuner.get_best_models(2)]
 
 
+# KerasTuner loads the best weights into a model whose optimizer is not built.
+@pytest.mark.filterwarnings("ignore:Skipping variable loading for optimizer")
 def test_each_trial_of_a_search_has_its_own_checkpoints_and_resumes(tmp_path):
     steps, *whole = search(tmp_path / "whole", checkpoint=False)
     assert steps == 16

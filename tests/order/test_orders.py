@@ -10,7 +10,8 @@ from keras_bigdata.order.window_shuffle import WindowShuffle, block_edges
 def batches(order, number=0):
     plan = order.schedule
     return [
-        order.rows(number, at, min(at + plan.step, plan.rows)) for at in range(0, plan.end_from(0), plan.step)
+        order.rows(number, at, min(at + plan.global_batch_size, plan.rows))
+        for at in range(0, plan.end_from(0), plan.global_batch_size)
     ]
 
 
@@ -78,7 +79,7 @@ def test_a_jump_equals_counting_batch_by_batch(rows, batch_size, drop, steps):
 
 def test_ten_billion_rows_on_a_thousand_ranks_need_no_table():
     plan = Schedule(10**10, 32, False, 1000, 1024)
-    rows = FullShuffle(range(10**10), plan, 0).rows(5, 0, plan.step)
+    rows = FullShuffle(range(10**10), plan, 0).rows(5, 0, plan.global_batch_size)
     assert len(set(rows.tolist())) == 32 and rows.max() > 2**32
 
 

@@ -48,10 +48,13 @@ def _split(words):
 
 
 def accepts_every_call(old, new):
-    """Whether `new` differs from `old` only by keyword-only options with defaults."""
+    """Whether `new` differs from `old` only by keyword-only options with defaults, and by new defaults."""
     (places, keywords, rest), (new_places, new_keywords, new_rest) = _split(old), _split(new)
     optional = all("=" in word for word in new_keywords - keywords)
-    return places == new_places and keywords <= new_keywords and optional and rest <= new_rest
+    same = len(places) == len(new_places) and all(
+        was in (now, now.partition("=")[0]) for was, now in zip(places, new_places, strict=True)
+    )
+    return same and keywords <= new_keywords and optional and rest <= new_rest
 
 
 def _examples(root):

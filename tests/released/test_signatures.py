@@ -23,6 +23,8 @@ def test_the_command_keeps_its_flags_its_reports_and_its_shuffle(tmp_path):
     [
         (lambda x, y=1, *, seed=0, gap=2, **options: None, True),
         (lambda x, y=1, *, new=None, gap=2, seed=0, **others: None, True),
+        (lambda x=None, y=1, *, seed=0, gap=2, **options: None, True),
+        (lambda x, y, *, seed=0, gap=2, **options: None, False),
         (lambda x, y=1, *, new, seed=0, gap=2, **options: None, False),
         (lambda x, y=1, *, seed=0, **options: None, False),
         (lambda x, y=1, *, seed=0, gap=2: None, False),

@@ -83,6 +83,8 @@ def test_the_global_seed_state_decides_unseeded_draws():
 
 def test_the_stock_callbacks_keep_their_state_under_the_names_that_we_save(tmp_path):
     for kind, names in keras_link.CALLBACK_STATE.items():
+        if kind == "SaveBestEpoch":  # KerasTuner's, which tests/callbacks/test_tuner.py resumes
+            continue
         callback = getattr(keras.callbacks, kind)(
             *([tmp_path / "m.keras"] if kind == "ModelCheckpoint" else [])
         )

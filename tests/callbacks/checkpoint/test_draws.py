@@ -36,7 +36,7 @@ def image_model():
 @pytest.mark.parametrize("at", [(0, 2), (1, 0)])
 def test_a_subclass_and_a_callback_share_the_global_generators(tmp_path, at):
     def script():
-        drawing = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_: np.random.rand())
+        drawing = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda batch, logs: np.random.rand())
         return {"data": Noisy(X, Y, batch_size=6), "callbacks": [drawing], "every": 1, "epochs": 2}
 
     crash(tmp_path, at, **script())

@@ -7,7 +7,7 @@ import sys
 import keras
 
 import keras_bigdata as kbd
-from tests.training.engines.keras_runs import fit_and_measure, linear, sequence, stop_one_rank
+from tests.training.engines.keras_runs import fit_and_measure, linear, own_draws, sequence, stop_one_rank
 from tests.training.engines.problem import EPOCHS, flat, report
 
 keras.utils.set_random_seed(0)
@@ -36,4 +36,5 @@ model, training, steps = linear(lambda inner: kbd.GradientAccumulation(inner, st
 callbacks = [steps, kbd.callbacks.ExactAccumulation(), kbd.callbacks.Checkpoint(directory, training, every=3)]
 model.fit(training, epochs=EPOCHS, callbacks=callbacks, verbose=0)
 stopped = stop_one_rank(sequence(), directory + "-stopped", int(os.environ["PROCESS"]))
-report(weights=flat(model.get_weights()), steps=steps.seen, stopped=stopped)
+draws = own_draws(lambda data: data, directory + "-draws", int(os.environ["PROCESS"]), False)
+report(weights=flat(model.get_weights()), steps=steps.seen, stopped=stopped, draws=draws)
