@@ -93,9 +93,10 @@ def test_the_generator_of_a_device_goes_on(tmp_path, kind):
             present = mock.patch.object(torch.backends.mps, "is_available", lambda: True)
         else:
             functions |= {"get_rng_state_all": lambda: [generator.get_state()], "device_count": lambda: 1}
+            functions |= {"current_device": lambda: 0, "set_device": lambda device: None}
             present = mock.patch.object(getattr(torch, kind), "is_initialized", lambda: True)
         drawing = keras.callbacks.LambdaCallback(
-            on_train_batch_begin=lambda *_: draws.append(float(torch.rand((), generator=generator)))
+            on_train_batch_begin=lambda batch, logs: draws.append(float(torch.rand((), generator=generator)))
         )
         with present, mock.patch.multiple(getattr(torch, kind), **functions), suppress(Crash):
             run(directory, model, callbacks=[drawing, *callbacks], every=1, epochs=1)

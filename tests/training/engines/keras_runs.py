@@ -36,7 +36,10 @@ def own_draws(prepare, directory, rank, seeded_layer):
 
     def draws(*callbacks, last=None):
         keras.utils.set_random_seed(rank)
-        model, drawn = keras.Sequential([*[keras.layers.Dropout(0.5)] * seeded_layer, linear()]), []
+        model, drawn = (
+            keras.Sequential([keras.layers.Dropout(0.5), linear()] if seeded_layer else [linear()]),
+            [],
+        )
         model.compile("sgd", "mse")
 
         def draw(batch, logs):
