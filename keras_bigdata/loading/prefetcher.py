@@ -15,6 +15,7 @@ from keras_bigdata.workers.pool import Lookahead
 _GROUP_BYTES = 4 << 20
 _GROUP_ROWS = 16384
 _GROUP_BATCHES = 512
+_SPARE_BYTES = 32 << 20
 # What a queued batch costs besides its values: an array object for each leaf, and the numbers of its rows.
 _LEAF_BYTES = 200
 _ROW_BYTES = 48
@@ -73,8 +74,9 @@ class Prefetcher:
         self._largest_group = max(
             min(max(wanted, builder.cache.budget.block_rows // size), allowed // (slots + 2)), 1
         )
-        # A batch that is a group by itself takes long enough for one spare to hide the hand-over.
-        self._depth = min(slots if wanted > 1 else slots // 2 + 1, allowed // self._largest_group)
+        # The longer a batch takes to read, the fewer spare ones keep the readers busy through a step.
+        spare = min(_SPARE_BYTES // builder.batch_bytes, 3) or 1
+        self._depth = min(slots if wanted > 1 else slots // 2 + spare, allowed // self._largest_group)
         # Until the first comes back, nothing is known of how large the user's functions make a batch.
         workers = builder.workers.count
         self._transform_depth = min(
