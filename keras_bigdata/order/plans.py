@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +29,7 @@ class Schedule:
     rank: int = 0
     world_size: int = 1
 
-    @property
+    @cached_property
     def global_batch_size(self) -> int:
         return self.batch_size * self.world_size
 
