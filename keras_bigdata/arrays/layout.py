@@ -3,17 +3,18 @@
 import math
 import operator
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from keras_bigdata.base.rows import Rows, rows_before, runs_of
-from keras_bigdata.formats.shard import Box, MemoryShard, Shard
+from keras_bigdata.formats.shard import SLAB_BYTES, Box, MemoryShard, Shard
 from keras_bigdata.formats.strided import ContiguousShard
 from keras_bigdata.storage.buffers import PAGE
 from keras_bigdata.storage.cache import NO_CACHE, BlockCache
+from keras_bigdata.storage.concurrency import concurrently
 from keras_bigdata.storage.local import LocalFile
 from keras_bigdata.storage.local_rows import RowTable
 from keras_bigdata.storage.native import copy_rows
@@ -117,6 +118,11 @@ class Layout:
         """Whether a row by itself costs about its own size: no block to decode, and no read that is too small."""
         return not self.block_bytes and all(self.stored.row_bytes >= each.read_size for each in self.sources)
 
+    @cached_property
+    def concurrency(self) -> int:
+        """How many reads should be under way at once."""
+        return max(shard.concurrency for shard in self.shards)
+
     # Reading
 
     def share_cache(self, cache: BlockCache) -> None:
@@ -178,13 +184,20 @@ class Layout:
             ordered = rows[slots]
             numbers = np.searchsorted(self.starts, ordered, "right") - 1
             ordered -= self.starts[numbers]
-            for first, end in runs_of(numbers):
-                self.shards[numbers[first]].read(ordered[first:end], out, slots[first:end], cache)
+            runs = [(self.shards[numbers[first]], slice(first, end)) for first, end in runs_of(numbers)]
+            if self.concurrency > 1:
+                runs = [(shard, part) for shard, run in runs for part in _separate_reads(shard, ordered, run)]
+            self._each(lambda shard, run: shard.read(ordered[run], out, slots[run], cache), runs)
+
+    def _each(self, read: Callable[..., None], tasks: Iterable[tuple[Any, ...]]) -> None:
+        concurrently(lambda task: read(*task), tasks, self.concurrency)
 
     def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
         """Fill `out` with rows start to stop, past any cache."""
-        for shard, rows, places in self._by_shard(range(start, stop)):
-            shard.read_into(rows.start, rows.stop, out[places])
+        self._each(
+            lambda shard, rows, places: shard.read_into(rows.start, rows.stop, out[places]),
+            self._by_shard(range(start, stop)),
+        )
 
     def read_box(self, box: Box, out: np.ndarray, cache: BlockCache) -> None:
         """Fill `out` with part of some rows, reading as little else as the format allows."""
@@ -199,8 +212,10 @@ class Layout:
         if len(starts) > 1 and self.row_table is not None and out.nbytes >= 128 * len(out):
             self.take_into(np.repeat(starts - slots, sizes) + np.arange(len(out)), out, NO_CACHE)
             return
-        for start, size, slot in zip(starts.tolist(), sizes.tolist(), slots.tolist(), strict=True):
-            self.read_into(start, start + size, out[slot : slot + size])
+        self._each(
+            lambda start, size, slot: self.read_into(start, start + size, out[slot : slot + size]),
+            zip(starts.tolist(), sizes.tolist(), slots.tolist(), strict=True),
+        )
 
     def _by_shard(self, rows: range) -> Iterator[tuple[Shard, range, slice]]:
         """Each shard that `rows` touch, its own numbers for those in it, and their places in `rows`."""
@@ -213,9 +228,9 @@ class Layout:
 
     def check(self, rows: Rows | None = None) -> None:
         """Raise DataError if a file has changed since it was opened: any, or one that holds the ascending `rows`."""
-        for shard in self.shards if rows is None else self.shards_with(rows):
-            if shard.source is not None:
-                shard.source.check()
+        shards = self.shards if rows is None else self.shards_with(rows)
+        sources = dict.fromkeys(shard.source for shard in shards if shard.source is not None)
+        concurrently(lambda source: source.check(), sources, self.concurrency)
 
     def shards_with(self, rows: Rows) -> list[Shard]:
         """The shards that hold any of the ascending `rows`, of which there is at least one."""
@@ -231,3 +246,14 @@ class Layout:
         # The pool of HDF5 handles outlives the arrays, and would keep their files open.
         for source in self.sources:
             source.close()
+
+
+def _separate_reads(shard: Shard, rows: np.ndarray, run: slice) -> list[slice]:
+    """`run` of the ascending `rows`, in parts that `shard` would otherwise wait for one after the other."""
+    if shard.block_rows > 1:
+        parts = rows[run] // shard.block_rows
+    else:
+        # With no source, each row is opened by itself.
+        together = 1 if shard.source is None else max(SLAB_BYTES // max(shard.row_bytes, 1), 1)
+        parts = np.arange(run.stop - run.start) // together
+    return [slice(run.start + first, run.start + end) for first, end in runs_of(parts)]

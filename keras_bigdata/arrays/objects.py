@@ -18,6 +18,7 @@ from keras_bigdata.formats.hdf5.live import live_array, live_member
 from keras_bigdata.formats.mapped import numpy_array
 from keras_bigdata.formats.registry import data_suffixes
 from keras_bigdata.storage.locations import is_file, is_folder
+from keras_bigdata.storage.remote.redaction import is_url
 
 
 def pick_object(source: Any, key: str | None, *, decode: bool = True) -> tuple[StoredArray, tuple[str, ...]]:
@@ -115,6 +116,8 @@ def ragged_rows(values: Sequence[Any]) -> np.ndarray:
 def are_labels(words: Sequence[Any]) -> bool:
     """Whether a list of strings is class names. A missing file must still be reported as one."""
     if not words or not all(isinstance(word, str) for word in words):
+        return False
+    if is_url(words[0]):
         return False
     distinct = dict.fromkeys(words)
     some = list(islice(distinct, 100))

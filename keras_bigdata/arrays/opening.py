@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from itertools import chain
 from typing import Any
 
@@ -18,8 +18,11 @@ from keras_bigdata.base.errors import DataError
 from keras_bigdata.formats.container import StoredArray
 from keras_bigdata.formats.dtypes import as_dtype, holds
 from keras_bigdata.formats.registry import lister
+from keras_bigdata.formats.shard import Shard
 from keras_bigdata.formats.stack import StackShard
-from keras_bigdata.storage.locations import is_folder, is_path, natural_key, open_source, watched, watching
+from keras_bigdata.storage.access import accessing
+from keras_bigdata.storage.concurrency import concurrently
+from keras_bigdata.storage.locations import concurrency_of, is_folder, is_path, natural_key, open_source
 from keras_bigdata.storage.source import ByteSource
 
 
@@ -35,6 +38,9 @@ def open_array(
     stack: bool = False,
     decode: bool = True,
     watch: bool = True,
+    cache: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> DiskArray:
     """Open one or many files as one lazy array. The format comes from their content.
 
@@ -43,8 +49,8 @@ def open_array(
     >>> clips = kbd.open_array("clips/", stack=True)
 
     Args:
-        source: A path, glob, folder or list of paths, an `np.memmap` or an `h5py.Dataset`. Globs and
-            folders sort naturally (part_2 before part_10); a list keeps its order.
+        source: A path or URL, a glob, a folder or a list of paths, an `np.memmap` or an `h5py.Dataset`. Globs
+            and folders sort naturally (part_2 before part_10); a list keeps its order.
         key: An HDF5 path, .npz member, dict key or table column; "table/field" picks a field of compound
             rows. It may be left out where there is just one array.
         dtype: With `shape` (-1 for the number of samples) and `offset`, describes each raw file. Against a
@@ -56,6 +62,9 @@ def open_array(
         decode: Unpack each file by its netCDF attributes (`scale_factor`, `add_offset`, `_FillValue`,
             `missing_value`, `_Unsigned`), with NaN for what is missing. False gives the stored values.
         watch: Raise if a file changes while it is in use. False is for a drive whose times cannot be trusted.
+        cache: A local folder that keeps what is read from a URL or a slow drive, for later passes and runs.
+        cache_size: The most that the cache may hold, such as "200GB". By default, a tenth of its disk stays free.
+        storage_options: For a URL, what fsspec needs to reach it, such as credentials or an endpoint.
 
     Raises:
         DataError: A file is missing, damaged or not what the arguments say.
@@ -71,8 +80,8 @@ def open_array(
     sizes: Any = shape if shape is None or isinstance(shape, Sequence | np.ndarray) else [shape]
     sizes = None if sizes is None else tuple(sizes)
     dtype, astype = (None if each is None else as_dtype(each) for each in (dtype, astype))
-    with watching(watch):
-        request = Request(key, dtype, sizes, offset, operator.index(sample_axis), decode, watched())
+    with accessing(watch, cache, cache_size, storage_options):
+        request = Request(key, dtype, sizes, offset, operator.index(sample_axis), decode)
         return open_request(source, request, astype, stack)
 
 
@@ -95,7 +104,9 @@ def open_request(source: Any, request: Request, astype: Any, stack: bool) -> Dis
         if type(source.layout) is Layout and exact:
             return concatenate(source.layout.shards, astype)
         return recast(source, astype)
-    return _from_stored([pick_object(source, key, decode=request.decode)], request, astype)
+    return _from_stored(
+        [_with_shard(request, *pick_object(source, key, decode=request.decode))], request, astype
+    )
 
 
 def as_paths(source: Any, stack: bool = False) -> Any:
@@ -127,18 +138,23 @@ def _is_paths(source: Any) -> bool:
     return isinstance(source, list | tuple) and all(map(is_path, source))
 
 
+#: A stored array, the fields that are picked from its rows, and those rows.
+_Opened = tuple[StoredArray, tuple[str, ...], Shard]
+
+
 def _concatenated(paths: list[str], request: Request, astype: Any) -> DiskArray:
-    return _from_stored((request.pick(request.container(path), path) for path in paths), request, astype)
+    def opened(path: str) -> _Opened:
+        # Each shard is made while its file is still open.
+        return _with_shard(request, *request.pick(request.container(path), path))
+
+    return _from_stored(concurrently(opened, paths, concurrency_of(paths[0])), request, astype)
 
 
-def _from_stored(
-    found: Iterable[tuple[StoredArray, tuple[str, ...]]], request: Request, astype: Any
-) -> DiskArray:
-    # Each shard is made while its file is still open.
-    opened = [
-        (stored_array, names, request.shard(stored_array, request.sample_axis, names))
-        for stored_array, names in found
-    ]
+def _with_shard(request: Request, stored_array: StoredArray, names: tuple[str, ...]) -> _Opened:
+    return stored_array, names, request.shard(stored_array, request.sample_axis, names)
+
+
+def _from_stored(opened: list[_Opened], request: Request, astype: Any) -> DiskArray:
     shards = [shard for *_, shard in opened]
     total = sum(map(len, shards))
     for stored_array, names, shard in opened:

@@ -15,7 +15,8 @@ from keras_bigdata.formats.impostors import SPARSE_PARTS, sparse_problem
 from keras_bigdata.formats.packing import Packing, packing_of
 from keras_bigdata.formats.registry import identify
 from keras_bigdata.formats.shard import Shard
-from keras_bigdata.storage.locations import natural_key, watching
+from keras_bigdata.storage.access import Access, current_access
+from keras_bigdata.storage.locations import absolute, natural_key
 from keras_bigdata.storage.source import ByteSource
 
 # With more keys than this, nobody means "the only array", and looking at each would take long.
@@ -30,7 +31,7 @@ class Request:
     offset: int = 0
     sample_axis: int = 0
     decode: bool = True
-    watch: bool = True
+    access: Access = field(default_factory=current_access)
     #: Files that the caller has opened already, by path.
     opened: Mapping[str, Container] = field(default_factory=dict)
     #: Relative paths mean the same after a change of folder, and in another process.
@@ -80,8 +81,8 @@ class Request:
         return sorted(container.matching(self.key), key=natural_key)
 
     def sample_of_file(self, path: str) -> Shard:
-        location = path if self.folder == os.getcwd() else os.path.join(self.folder, path)
-        with watching(self.watch):
+        location = path if self.folder == os.getcwd() else absolute(path, self.folder)
+        with self.access.applied():
             return self.sample(*self.pick(self.container(location), path))
 
     def shard(self, stored_array: StoredArray, axis: int | None, names: tuple[str, ...]) -> Shard:
@@ -150,7 +151,7 @@ class KeyOpener:
         return {**self.__dict__, "container": None}
 
     def __call__(self, key: str) -> Shard:
-        with watching(self.request.watch):
+        with self.request.access.applied():
             return self._sample(key)
 
     def _sample(self, key: str) -> Shard:

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from contextlib import closing
 from typing import Any
 
-from keras_bigdata.workers.threads import Threads
+from keras_bigdata.base.threads import Threads
 
 
 def one_ahead(

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from keras_bigdata.base.errors import require
 from keras_bigdata.base.nests import map_nest
+from keras_bigdata.base.threads import Threads
 from keras_bigdata.bridges import torch_tensors
 from keras_bigdata.bridges.accelerate_link import PreparedDataset, request_in
 from keras_bigdata.bridges.torch_epochs import EpochSampler, called_by_keras, one_epoch, share_of
 from keras_bigdata.loading.cursor import cursor_of
 from keras_bigdata.loading.iteration import EpochIterator, called_by_adapt
 from keras_bigdata.loading.pipeline import pipeline_of
-from keras_bigdata.workers.threads import Threads
 
 if TYPE_CHECKING:
     import torch

@@ -57,7 +57,7 @@ class Columns:
     @cached_property
     def concurrency(self) -> int:
         """How many threads the most demanding byte source wants."""
-        return max((source.concurrency for layout in self.layouts for source in layout.sources), default=1)
+        return max(layout.concurrency for layout in self.layouts)
 
     @cached_property
     def checkpoint_step(self) -> int:

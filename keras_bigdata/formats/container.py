@@ -58,7 +58,7 @@ class Format:
         raise NotImplementedError
 
     def claims_folder(self, path: str) -> bool:
-        """Whether `path`, which may be anything, is a folder of this format."""
+        """Whether the folder `path`, local or remote, is one of this format."""
         return False
 
     def open_folder(self, path: str) -> "Container":

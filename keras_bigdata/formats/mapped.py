@@ -11,9 +11,9 @@ from keras_bigdata.formats.container import MemoryArray, StoredArray
 from keras_bigdata.formats.shard import SLAB_BYTES, Shard
 from keras_bigdata.formats.sliced import SlicedShard
 from keras_bigdata.formats.strided import ContiguousShard, PlainArray, read_strided
+from keras_bigdata.storage.access import current_access
 from keras_bigdata.storage.buffers import PAGE
 from keras_bigdata.storage.local import Descriptor, LocalFile
-from keras_bigdata.storage.locations import watched
 from keras_bigdata.storage.retries import retrying
 from keras_bigdata.storage.source import ByteSource
 
@@ -30,7 +30,7 @@ def numpy_array(array: np.ndarray) -> StoredArray:
         return MemoryArray(path, "", np.asarray(array))
     # A view keeps its parent's `.offset`, so only the addresses say where it starts.
     offset = root.offset + array.ctypes.data - root.ctypes.data
-    return _Mapped(_Pinned(path, watch=root.mode == "r" and watched()), array, offset)
+    return _Mapped(_Pinned(path, watch=root.mode == "r" and current_access().watch), array, offset)
 
 
 def _still_at(root: Any, path: str) -> bool:

@@ -2,7 +2,7 @@
 
 from keras_bigdata.formats import csv, hdf5, idx, npy, npz, pickle, raw
 from keras_bigdata.formats.container import Candidate, Container, Format, RawLayout
-from keras_bigdata.storage.locations import Lister, open_source
+from keras_bigdata.storage.locations import Lister, is_folder, open_source
 from keras_bigdata.storage.source import ByteSource
 
 #: The first that claims a file gets it.
@@ -20,7 +20,7 @@ FORMATS: list[Format] = [
 
 def identify(location: str | ByteSource, layout: RawLayout | None = None) -> tuple[Format, Container]:
     """The format of a file or folder, from its content, and the arrays in it."""
-    if isinstance(location, str) and (found := _format_of_folder(location)):
+    if isinstance(location, str) and is_folder(location) and (found := _format_of_folder(location)):
         return found, found.open_folder(location)
     source = open_source(location) if isinstance(location, str) else location
     file = Candidate(source, bytes(source.read(0, min(source.size, 1024))), layout or RawLayout())

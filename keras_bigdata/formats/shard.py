@@ -10,6 +10,7 @@ import numpy as np
 
 from keras_bigdata.base.rows import at, runs_of, slices
 from keras_bigdata.storage.cache import BlockCache
+from keras_bigdata.storage.locations import concurrency_of
 from keras_bigdata.storage.source import ByteSource
 
 #: Evenly spaced, ascending indices along each axis, the rows first. None of them is empty.
@@ -57,6 +58,13 @@ class Shard:
     def paths(self) -> Sequence[str]:
         """The files behind these rows: none, one, or one for each row."""
         return () if self.path is None else (self.path,)
+
+    @property
+    def concurrency(self) -> int:
+        """How many threads should read these rows at once, where each read waits long."""
+        return (
+            concurrency_of(next(iter(self.paths), None)) if self.source is None else self.source.concurrency
+        )
 
     def locate(self, row: int) -> tuple[str | None, int]:
         """The file that holds a row, and the row's number in it."""
@@ -126,6 +134,7 @@ class MemoryShard(Shard):
     """Rows that are already in memory."""
 
     cacheable = False
+    concurrency = 1
 
     def __init__(self, values: np.ndarray, path: str | None = None) -> None:
         super().__init__(path, values.shape, values.dtype)

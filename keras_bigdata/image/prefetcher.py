@@ -11,6 +11,7 @@ import numpy as np
 
 from keras_bigdata.base.arguments import parse_bytes
 from keras_bigdata.base.forks import Lock, after_fork
+from keras_bigdata.base.threads import close_with, cores
 from keras_bigdata.image import randomness
 from keras_bigdata.image.randomness import Rng, State
 from keras_bigdata.image.renderer import Renderer
@@ -18,7 +19,6 @@ from keras_bigdata.storage.buffers import BufferPool
 from keras_bigdata.storage.cache import BlockCache
 from keras_bigdata.storage.stats import InputStats
 from keras_bigdata.workers.pool import Lookahead, WorkerPool, again_if_killed
-from keras_bigdata.workers.threads import close_with, cores
 
 _AUTOMATIC_THREADS = 4
 

@@ -13,6 +13,7 @@ from keras_bigdata.arrays.layout import Layout
 from keras_bigdata.base.errors import DataError
 from keras_bigdata.base.forks import Lock
 from keras_bigdata.base.nests import map_nest
+from keras_bigdata.base.threads import cores
 from keras_bigdata.data.columns import Columns
 from keras_bigdata.data.labels import Labels
 from keras_bigdata.data.padding import pad
@@ -27,7 +28,6 @@ from keras_bigdata.storage.retries import without_pauses
 from keras_bigdata.storage.stats import InputStats, counting_reads
 from keras_bigdata.workers.pool import WorkerPool, again_if_killed
 from keras_bigdata.workers.processes import Processes
-from keras_bigdata.workers.threads import cores
 
 _MOST_READERS = 8
 #: For each shuffle window that some rows come from, in their order: how many, and the window.

@@ -1,7 +1,8 @@
 """Batches from arrays on disk, for any framework."""
 
 import operator
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 from typing import Any, Self
 
@@ -18,7 +19,7 @@ from keras_bigdata.loading.pipeline import ArrayPipeline, labels_for, pipeline_o
 from keras_bigdata.loading.position import Position, files_read, position
 from keras_bigdata.loading.row_cache import RowCache
 from keras_bigdata.loading.views import Views, view_of
-from keras_bigdata.storage.locations import watching
+from keras_bigdata.storage.access import accessing
 
 
 class Loader(Views, OptionAttributes):
@@ -52,7 +53,10 @@ class Loader(Views, OptionAttributes):
             order, in the background; 0 does everything on the calling thread.
         use_multiprocessing: Make those calls in processes, for functions that hold the GIL.
         max_queue_size: The most batches to make ahead. None leaves it to `memory`.
-        watch: As in `open_array`, for the files that are opened here.
+        watch: As in `open_array`, for the files that are opened here; so are the next three.
+        cache: A local folder that keeps what is read from a URL or a slow drive.
+        cache_size: The most that this folder may hold.
+        storage_options: What fsspec needs to reach a URL, such as credentials.
     """
 
     def __init__(
@@ -77,13 +81,16 @@ class Loader(Views, OptionAttributes):
         use_multiprocessing: bool = False,
         max_queue_size: int | None = None,
         watch: bool = True,
+        cache: str | os.PathLike[str] | None = None,
+        cache_size: int | str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         given = locals()
         options = Options(**{name: given[name] for name in PUBLIC})
-        with watching(watch):
+        with accessing(watch, cache, cache_size, storage_options):
             columns = open_columns(x, y, sample_weight, padded=pad_to is not None)
-        cache, labels = RowCache(columns, options.memory), labels_for(columns, options)
-        pipeline = ArrayPipeline(columns, cache, range(columns.rows), labels, options)
+        row_cache, labels = RowCache(columns, options.memory), labels_for(columns, options)
+        pipeline = ArrayPipeline(columns, row_cache, range(columns.rows), labels, options)
         # The one attribute that we set: all plainer names belong to users' subclasses.
         self._kbd_cursor = Cursor(pipeline, options.steps_per_epoch)
 

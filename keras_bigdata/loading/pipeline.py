@@ -11,6 +11,7 @@ import numpy as np
 from keras_bigdata.base.errors import DataError
 from keras_bigdata.base.forks import Lock
 from keras_bigdata.base.rows import Rows, ascending
+from keras_bigdata.base.threads import close_with
 from keras_bigdata.data.columns import Columns
 from keras_bigdata.data.labels import Labels
 from keras_bigdata.loading import state as states
@@ -23,7 +24,6 @@ from keras_bigdata.loading.prefetcher import Prefetcher, idle_windows
 from keras_bigdata.loading.row_cache import RowCache
 from keras_bigdata.order.plans import BatchPlan
 from keras_bigdata.storage.stats import InputStats
-from keras_bigdata.workers.threads import close_with
 
 _FEW_SHARDS = 16
 #: Working out this many rows of an epoch takes less time than asking a network drive about one file.

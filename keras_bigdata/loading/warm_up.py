@@ -13,9 +13,9 @@ import numpy as np
 from keras_bigdata.arrays.layout import Layout
 from keras_bigdata.base.memory_limits import free_memory
 from keras_bigdata.base.rows import slices
+from keras_bigdata.base.threads import Threads
 from keras_bigdata.formats.strided import ContiguousShard
 from keras_bigdata.storage.buffers import PAGE
-from keras_bigdata.workers.threads import Threads
 
 #: A row this large is read about as fast by itself.
 _LARGE_ROW_BYTES = 64 << 10

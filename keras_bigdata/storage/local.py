@@ -133,6 +133,10 @@ class LocalFile(ByteSource):
     def version(self) -> Hashable | None:
         return self.stamp() if self.watch else None
 
+    @property
+    def identity(self) -> tuple[str, str] | None:
+        return self.location, f"{self.size} {self.modified_ns}"
+
     def check(self) -> None:
         if self.watch:
             self._compare(retrying(self.path, lambda: os.stat(self.location)))
@@ -193,13 +197,9 @@ class LocalFile(ByteSource):
         self.visit(view.nbytes, lambda descriptor: self.fill(descriptor, offset, view))
 
     def read_ranges(self, offsets: np.ndarray, sizes: np.ndarray | int, out: Any) -> None:
-        starts = np.ascontiguousarray(offsets, np.int64)
+        starts, lengths = self._checked(offsets, sizes)
         if not len(starts):
             return
-        lengths = np.empty_like(starts)
-        lengths[:] = sizes
-        self._require(int(starts.min()), int(lengths.min()))
-        self._require(0, int((starts + lengths).max()))
         view = bytes_of(out)
 
         def action(descriptor: Descriptor) -> None:

@@ -1,15 +1,26 @@
-"""Where data lies: the one place that lists folders, expands globs and opens files."""
+"""Where data lies: the one place that lists folders, expands globs and opens files, local or remote.
+
+A remote path is a `Url`, which loses what opens it if it is put through `os.path`. So paths that are to be opened
+are made with `inside`, `folder_of` and `entries`.
+"""
 
 import glob
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from fnmatch import fnmatchcase
+from itertools import chain, dropwhile
 from typing import Any, NamedTuple
+from urllib.request import url2pathname
 
 from keras_bigdata.base.errors import DataError, listed
+from keras_bigdata.storage.access import current_access
+from keras_bigdata.storage.cached import with_cache
+from keras_bigdata.storage.concurrency import concurrently
 from keras_bigdata.storage.local import LocalFile
+from keras_bigdata.storage.remote.file import RemoteFile
+from keras_bigdata.storage.remote.redaction import is_url
+from keras_bigdata.storage.remote.urls import Url
 from keras_bigdata.storage.retries import retrying
 from keras_bigdata.storage.source import ByteSource
 
@@ -21,42 +32,107 @@ _NOTES = (
 )
 
 
-_watching = ContextVar("watching", default=True)
-
-
-@contextmanager
-def watching(watch: bool) -> Iterator[None]:
-    """With False, no file that the block opens is checked for changes, those that other files link to included."""
-    token = _watching.set(bool(watch) and watched())
-    try:
-        yield
-    finally:
-        _watching.reset(token)
-
-
-def watched() -> bool:
-    """Whether a file that is opened now is checked for changes."""
-    return _watching.get()
+def located(path: str | os.PathLike[str]) -> str:
+    """A name as the user gave it, ready for use: a `Url`, or a local path with its ~ expanded."""
+    name = os.fsdecode(path)
+    if not is_url(name):
+        return os.path.expanduser(name)
+    if name.startswith("file://"):
+        return url2pathname(name.removeprefix("file://").removeprefix("localhost"))
+    return Url.of(name, current_access().storage_options)
 
 
 def open_source(path: str | os.PathLike[str], *, watch: bool = True) -> ByteSource:
     """The bytes at `path`. `watch=False` is for a file that its owner may go on writing."""
-    return LocalFile(path, watch=watch and watched())
+    access, name = current_access(), located(path)
+    watched = watch and access.watch
+    source = RemoteFile(name, watch=watched) if isinstance(name, Url) else LocalFile(name, watch=watched)
+    return source if access.cache is None or not watch else with_cache(source, access.cache)
 
 
 def is_file(path: str) -> bool:
-    return os.path.isfile(os.path.expanduser(path))
+    if isinstance(name := located(path), Url):
+        return (status := name.status()) is not None and not status.is_folder
+    return os.path.isfile(name)
 
 
 def is_folder(path: str) -> bool:
-    return os.path.isdir(os.path.expanduser(path))
+    if isinstance(name := located(path), Url):
+        return (status := name.status()) is not None and status.is_folder
+    return os.path.isdir(name)
+
+
+def inside(folder: str, name: str) -> str:
+    """The file or folder `name`, which may have slashes, of a local or remote folder."""
+    return folder.child(name) if isinstance(folder, Url) else os.path.join(folder, name)
+
+
+def folder_of(path: str) -> str:
+    return path.above() if isinstance(path, Url) else os.path.dirname(path)
+
+
+def absolute(path: str, folder: str) -> str:
+    """`path`, as it means the same from anywhere, if it was given in `folder`."""
+    return path if is_url(path) else os.path.normpath(os.path.join(folder, path))
+
+
+def concurrency_of(path: str | None) -> int:
+    """How many threads should open or read files that lie where this one does."""
+    return RemoteFile.concurrency if is_url(path) else 1
+
+
+class Entry(NamedTuple):
+    """A file or folder in a listing. Open it by its `path`, which for a URL saves a request."""
+
+    name: str
+    path: str
+    is_folder: bool
+
+
+def entries(folder: str) -> list[Entry]:
+    """All that lies directly in a folder, in natural order."""
+    if isinstance(folder, Url):
+        found = [Entry(name, url, url.is_listed_folder()) for name, url in folder.entries().items()]
+    else:
+
+        def scan() -> list[Entry]:
+            with os.scandir(folder) as items:
+                return [Entry(item.name, item.path, item.is_dir()) for item in items]
+
+        found = retrying(folder, scan)
+    return sorted(found, key=lambda entry: natural_key(entry.name))
+
+
+def files_below(folder: str) -> list[Entry]:
+    """The files in a folder and in those below it, hidden ones too, in natural order. Names have slashes."""
+    if isinstance(folder, Url):
+        found = [Entry(name, url, False) for name, url in folder.entries(deep=True).items()]
+        return sorted(
+            (each for each in found if not is_listed_folder(each.path)),
+            key=lambda each: natural_key(each.name),
+        )
+    return list(_walk(folder, "", frozenset()))
+
+
+def is_listed_folder(path: str) -> bool:
+    """As `is_folder`, for a path out of a listing: that has said what a URL is."""
+    return path.is_listed_folder() if isinstance(path, Url) else os.path.isdir(path)
+
+
+def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[Entry]:
+    # A link may lead back to a folder above it.
+    if (real := os.path.realpath(folder)) not in above:
+        for name, path, inner in entries(folder):
+            if inner:
+                yield from _walk(path, f"{prefix}{name}/", above | {real})
+            else:
+                yield Entry(prefix + name, path, False)
 
 
 def stored_bytes(path: str) -> int:
     """The size of a file, or of all the files below a folder."""
-    if not os.path.isdir(path):
-        return open_source(path).size
-    return sum(open_source(os.path.join(top, name)).size for top, _, names in os.walk(path) for name in names)
+    paths = [each.path for each in files_below(located(path))] if is_folder(path) else [path]
+    return sum(open_source(each).size for each in paths)
 
 
 def is_path(value: Any) -> bool:
@@ -85,49 +161,55 @@ class Lister(NamedTuple):
     def expand(self, source: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> list[str]:
         """The files that `source` names. A folder or a glob is sorted naturally; a list keeps its order."""
         items: Any = [source] if is_path(source) else source
-        files = [path for item in items for path in self._expand(os.path.expanduser(os.fsdecode(item)))]
+        names = [each.afresh() if isinstance(each, Url) else each for each in map(located, items)]
+        found = concurrently(self._expand, names, concurrency_of(names[0] if names else None))
+        files = list(chain.from_iterable(found))
         if not files:
             raise DataError("The list of files is empty. Check the pattern or the folder that it came from.")
         return files
 
     def sidecars_in(self, path: str) -> list[str]:
         """The sidecar files of a folder, which `expand` leaves out where there are others."""
-        folder = os.path.expanduser(path)
-        names = sorted(os.listdir(folder)) if os.path.isdir(folder) and not self.is_container(folder) else []
+        folder = located(path)
+        found = entries(folder) if is_folder(folder) and not self.is_container(folder) else []
         return [
-            os.path.join(folder, n) for n in names if n.lower().endswith(self.sidecars) and n[0] not in ".~"
+            path for name, path, _ in found if name.lower().endswith(self.sidecars) and name[0] not in ".~"
         ]
 
     def folders_below(self, top: str, unlistable: Callable[[str], object]) -> Iterator[str]:
         """`top` and the folders below it, each once, without hidden ones and containers."""
-        seen = set()
-        for folder, inner, _ in os.walk(top, onerror=lambda e: unlistable(e.filename), followlinks=True):
+        seen, waiting = set(), [top]
+        while waiting:
+            folder = waiting.pop()
             if (real := os.path.realpath(folder)) in seen or self.is_container(folder):
-                inner.clear()
                 continue
             seen.add(real)
-            inner[:] = sorted((name for name in inner if not name.startswith((".", "__"))), key=natural_key)
+            try:
+                found = entries(folder)
+            except DataError:
+                unlistable(folder)
+                continue
+            waiting += [
+                path for name, path, inner in found[::-1] if inner and not name.startswith((".", "__"))
+            ]
             yield folder
 
     def _expand(self, path: str) -> list[str]:
-        if os.path.isfile(path):
-            return [path]
-        if os.path.isdir(path):
-            return self._in_folder(path)
-        if re.match(r"\w\w+://", path):
-            raise DataError(f"{path} is a URL. Download the data or mount its drive, and give that path.")
+        remote = isinstance(path, Url)
+        # Keys with a star in them are rare, and asking about one would cost two requests.
+        if not (remote and "*" in path):
+            if is_file(path):
+                return [path]
+            if is_folder(path):
+                return self._in_folder(path)
         if not is_pattern(path):
-            try:
-                retrying(path, lambda: os.stat(path))
-            except DataError as error:
-                if not isinstance(error.__cause__, FileNotFoundError):
-                    raise
-                raise DataError(f"{path} does not exist. Check the path. {_nearby(path)}") from None
-            return self._in_folder(path) if os.path.isdir(path) else [path]
-        matches = sorted(_matches(path), key=natural_key)
+            if remote or not _appears(path):
+                raise DataError(f"{path} does not exist. Check the path. {_nearby(path)}")
+            return self._in_folder(path) if is_folder(path) else [path]
+        matches = sorted(_remote_matches(path) if isinstance(path, Url) else _matches(path), key=natural_key)
         if not matches:
             raise DataError(f"No file matches {path}. Check the pattern. {_nearby(path)}")
-        files = [match for match in matches if not os.path.isdir(match) or self.is_container(match)]
+        files = [match for match in matches if not is_listed_folder(match) or self.is_container(match)]
         if files and os.path.basename(path) in ("*", "**", "*.*"):
             files = self._without_notes(files) or files
         return files or [file for folder in matches for file in self._in_folder(folder)]
@@ -136,37 +218,71 @@ class Lister(NamedTuple):
         """The data files directly in `folder`: not the system's litter, nor notes or sidecars."""
         if self.is_container(folder):
             return [folder]
-
-        def scan() -> list[tuple[str, bool]]:
-            with os.scandir(folder) as items:
-                return [(item.name, item.is_dir()) for item in items if not _is_litter(item.name)]
-
-        items, prefix = retrying(folder, scan), os.path.join(folder, "")
-        names = [name for name, inner in items if not inner or self.is_container(prefix + name)]
-        if not (names := self._without_notes(names)):
+        found = [entry for entry in entries(folder) if not is_litter(entry.name)]
+        paths = [path for _, path, inner in found if not inner or self.is_container(path)]
+        if not (paths := self._without_notes(paths)):
             deeper = f"For those in its folders, give {os.path.join(folder, '*', '*')}"
-            hint = deeper if any(inner for _, inner in items) else "Check the path."
+            hint = deeper if any(entry.is_folder for entry in found) else "Check the path."
             raise DataError(f"The folder {folder} has no data files. {hint}")
-        return [prefix + name for name in sorted(names, key=natural_key)]
+        return paths
 
     def _without_notes(self, paths: list[str]) -> list[str]:
         paths = [path for path in paths if not _is_note(os.path.basename(path).lower())]
         return [path for path in paths if not path.lower().endswith(self.sidecars)] or paths
 
 
-def _matches(pattern: str) -> list[str]:
+def _appears(path: str) -> bool:
+    """Whether a local path that seemed to be missing is there, once a fault of its drive has been waited out."""
+    try:
+        retrying(path, lambda: os.stat(path))
+    except DataError as error:
+        if not isinstance(error.__cause__, FileNotFoundError):
+            raise
+        return False
+    return True
+
+
+def _forms(pattern: str) -> list[str]:
     """Brackets are taken as part of a name wherever that finds something, and otherwise as a range."""
-    root = _existing_folder(pattern)
-    rest = pattern[len(root) :].lstrip("/" + os.sep)
     # "*.npy" must not leave out DAY_3.NPY.
-    stem, suffix = os.path.splitext(rest)
+    stem, suffix = os.path.splitext(pattern)
     if suffix[1:].isalnum() and suffix.isascii():
         suffix = "".join(f"[{sign.lower()}{sign.upper()}]" if sign.isalpha() else sign for sign in suffix)
-    for form in dict.fromkeys([stem.replace("[", "[[]"), stem]):
-        found = glob.glob(form + suffix, root_dir=root or None, recursive=True)
-        if found := [name for name in found if not _is_litter(name)]:
+    return [form + suffix for form in dict.fromkeys([stem.replace("[", "[[]"), stem])]
+
+
+def _matches(pattern: str) -> list[str]:
+    root = _existing_folder(pattern)
+    for form in _forms(pattern[len(root) :].lstrip("/" + os.sep)):
+        found = glob.glob(form, root_dir=root or None, recursive=True)
+        if found := [name for name in found if not is_litter(name)]:
             return [os.path.join(root, name) for name in found]
     return []
+
+
+def _remote_matches(pattern: Url) -> list[str]:
+    """The same files that `_matches` finds in a local copy."""
+    steps = pattern.partition("://")[2].rstrip("/").split("/")[1:]
+    rest = list(dropwhile(lambda step: not is_pattern(step), steps))
+    for form in _forms("/".join(rest)) if rest else ():
+        if found := _matches_below(pattern.above(len(rest)), form.split("/")):
+            return list(dict.fromkeys(found))
+    return []
+
+
+def _matches_below(folder: str, steps: list[str]) -> list[str]:
+    step, *rest = steps
+    listing = [entry for entry in entries(folder) if not is_litter(entry.name)]
+    if step == "**":
+        here, inner, rest = _matches_below(folder, rest or ["*"]), listing, steps
+    else:
+        inner = [entry for entry in listing if fnmatchcase(entry.name, step)]
+        here = [] if rest else [entry.path for entry in inner]
+    folders = [entry.path for entry in inner if entry.is_folder and rest]
+    return [
+        *here,
+        *chain(*concurrently(lambda each: _matches_below(each, rest), folders, concurrency_of(folder))),
+    ]
 
 
 def _existing_folder(path: str) -> str:
@@ -176,7 +292,8 @@ def _existing_folder(path: str) -> str:
     return folder
 
 
-def _is_litter(path: str) -> bool:
+def is_litter(path: str) -> bool:
+    """Whether a system or a tool left this file, and not the user."""
     name = os.path.basename(path).lower()
     hidden = name.startswith((".", "~$")) or name.endswith("zone.identifier")
     return hidden or name in _LITTER or "__MACOSX" in path
@@ -187,9 +304,9 @@ def _is_note(name: str) -> bool:
 
 
 def _nearby(path: str) -> str:
-    folder = _existing_folder(path) or os.curdir
+    folder = path.above() if isinstance(path, Url) else os.path.abspath(_existing_folder(path))
     try:
-        names = sorted((name for name in os.listdir(folder) if not _is_litter(name)), key=natural_key)
-    except OSError:
+        names = [entry.name for entry in entries(folder) if not is_litter(entry.name)]
+    except DataError:
         return ""
-    return f"{os.path.abspath(folder)} holds {listed(names) or 'nothing'}."
+    return f"{folder} holds {listed(names) or 'nothing'}."

@@ -1,9 +1,9 @@
-"""Riding out the faults of network drives."""
+"""Riding out the faults of network drives and servers."""
 
 import errno
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
@@ -53,24 +53,32 @@ def _code(error: OSError) -> int | None:
     return error.errno or (int(quoted[1]) if quoted else None)
 
 
-def retrying(path: str, action: Callable[[], T], reset: Callable[[], object] | None = None) -> T:
+def retrying(
+    path: str,
+    action: Callable[[], T],
+    reset: Callable[[], object] | None = None,
+    *,
+    pauses: Iterable[float] | None = None,
+    place: str = "the drive",
+) -> T:
     """Run `action`; after a fault that may pass, call `reset`, pause and run it again."""
-    pauses = iter(PAUSES_S)
+    left, tries, began = iter(PAUSES_S if pauses is None else pauses), 0, time.monotonic()
     while True:
         try:
             return action()
         except OSError as error:
-            code, cause = _code(error), error.strerror or str(error)
+            code, cause, tries = _code(error), error.strerror or str(error), tries + 1
             if code not in _PASSING:
                 remedy = _REMEDIES.get(code or 0, "Check the file and its drive, or fetch it again.")
                 raise DataError(f"{path} cannot be read: {cause}. {remedy}") from error
             if reset is not None:
                 reset()
-            pause = next(pauses, None)
+            pause = next(left, None)
             if pause is None:
+                often = f", {tries} times in {time.monotonic() - began:.0f} s" if tries > 1 else ""
                 raise ReadFault(
-                    f"{path} cannot be read: {cause}, {len(PAUSES_S) + 1} times in {sum(PAUSES_S):.0f} s. "
-                    "Check the drive or its connection; a loader then goes on from the same batch."
+                    f"{path} cannot be read: {cause}{often}. Check {place} or its connection; a loader then goes "
+                    "on from the same batch."
                 ) from error
         if _pausing.get():
             time.sleep(pause)

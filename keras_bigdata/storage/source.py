@@ -35,6 +35,11 @@ class ByteSource(ABC):
         """Differs between two openings if the bytes have changed. None if they may change unnoticed."""
         return None
 
+    @property
+    def identity(self) -> tuple[str, str] | None:
+        """A name and a version that stand for just these bytes in any process; None if there are none."""
+        return None
+
     @abstractmethod
     def read_ranges(self, offsets: np.ndarray, sizes: np.ndarray | int, out: Any) -> None:
         """Read many ranges, back to back, into the start of `out`."""
@@ -49,9 +54,9 @@ class ByteSource(ABC):
         self.read_into(offset, data)
         return data
 
-    def stream(self) -> io.BufferedReader:
+    def stream(self, buffer_size: int = io.DEFAULT_BUFFER_SIZE) -> io.BufferedReader:
         """A file object with a position of its own, for parsers."""
-        return io.BufferedReader(_Stream(self))
+        return io.BufferedReader(Stream(self), buffer_size)
 
     def warm(self, offset: int, size: int) -> None:  # noqa: B027
         """Bring a range nearer, if there is a cache for it outside this process. It may wait, but never raises."""
@@ -65,6 +70,16 @@ class ByteSource(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Give up descriptors and connections. A later read opens them again."""
+
+    def _checked(self, offsets: np.ndarray, sizes: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
+        """The arguments of `read_ranges` as two int64 arrays, if all the ranges lie within the bytes."""
+        starts = np.ascontiguousarray(offsets, np.int64)
+        lengths = np.empty_like(starts)
+        lengths[:] = sizes
+        if len(starts):
+            self._require(int(starts.min()), int(lengths.min()))
+            self._require(0, int((starts + lengths).max()))
+        return starts, lengths
 
     def _require(self, offset: int, size: int) -> None:
         if offset < 0 or size < 0 or offset + size > self.size:
@@ -102,7 +117,9 @@ def bytes_of(buffer: Any) -> memoryview:
     return memoryview(buffer).cast("B")
 
 
-class _Stream(io.RawIOBase):
+class Stream(io.RawIOBase):
+    """A source as a file object without a buffer."""
+
     def __init__(self, source: ByteSource) -> None:
         self._source = source
         self._position = 0

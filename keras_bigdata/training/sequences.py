@@ -1,7 +1,7 @@
 """The Sequence classes: a Loader that `model.fit` can take, and a constructor for each kind of file."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from keras_bigdata.base.arguments import whole
 from keras_bigdata.base.nests import map_nest
 from keras_bigdata.loading.iteration import called_by_adapt, followed, following
 from keras_bigdata.loading.loader import Loader
-from keras_bigdata.storage.locations import watching
+from keras_bigdata.storage.access import accessing
 from keras_bigdata.training.keras_link import FitLink, fit_on
 
 
@@ -79,7 +79,7 @@ class MemmapSequence(ArraySequence):
     ) -> None:
         if y is None and (y_dtype is not None or y_shape is not None):
             raise ValueError("y_dtype and y_shape describe y, but no y was given. Pass the labels' file too.")
-        with watching(options.get("watch", True)):
+        with _access_of(options):
             x, y = _described(x, dtype=dtype, shape=shape), _described(y, dtype=y_dtype, shape=y_shape)
         super().__init__(x, y, **options)
 
@@ -100,7 +100,7 @@ class NpySequence(ArraySequence):
     ) -> None:
         if y is None and y_key is not None:
             x = y = as_paths(x)
-        with watching(options.get("watch", True)):
+        with _access_of(options):
             x, y = _keyed(x, x_key), _keyed(y, y_key)
         super().__init__(x, y, **options)
 
@@ -117,11 +117,17 @@ class HDF5Sequence(ArraySequence):
     def __init__(self, files: Any, x: Any, y: Any = None, **options: Any) -> None:
         # An iterator gives its paths only once.
         files = as_paths(files)
-        with watching(options.get("watch", True)):
+        with _access_of(options):
             if "sample_weight" in options:
                 options["sample_weight"] = _inside(files, options["sample_weight"])
             x, y = _inside(files, x) if x is not None else files, _inside(files, y)
         super().__init__(x, y, **options)
+
+
+def _access_of(options: dict[str, Any]) -> AbstractContextManager[None]:
+    """Apply those of a Loader's options that say how files are reached."""
+    names = ("watch", "cache", "cache_size", "storage_options")
+    return accessing(**{name: options[name] for name in names if name in options})
 
 
 def _described(source: Any, **description: Any) -> Any:

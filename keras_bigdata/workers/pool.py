@@ -5,8 +5,8 @@ from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 from keras_bigdata.base.forks import Lock
+from keras_bigdata.base.threads import Threads
 from keras_bigdata.workers.processes import Processes, WorkerDied
-from keras_bigdata.workers.threads import Threads
 
 Task = TypeVar("Task", bound=Hashable)
 Result = TypeVar("Result")

@@ -72,7 +72,6 @@ def test_the_home_folder(here, monkeypatch):
         ([], "empty"),
         ("empty", "empty has no data files"),
         (".", r"For those in its folders, give \./\*/\*"),
-        ("s3://bucket/a.npy", "URL"),
     ],
 )
 def test_no_file_is_an_error_that_says_what_is_there(source, message):

@@ -254,7 +254,7 @@ def _is_total(cells: list[str]) -> bool:
 
 
 def read_table(path: str | os.PathLike[str]) -> Table:
-    file = open_source(os.path.expanduser(path))
+    file = open_source(path)
     if file.size > MAX_TABLE_BYTES:
         raise DataError(
             f"{file.path} has {file.size:,} bytes, and a table is held in RAM, so the limit is "

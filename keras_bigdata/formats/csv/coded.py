@@ -43,7 +43,7 @@ def read_coded(
     It may pass its usual limit while it has no more than `expected` rows.
     """
     # What cannot be read in blocks is left to the reader of whole files, which names the cause.
-    with closing(open_source(os.path.expanduser(path))) as file, suppress(UnicodeError, _NotInBlocks):
+    with closing(open_source(path)) as file, suppress(UnicodeError, _NotInBlocks):
         if file.size > BLOCK_BYTES:
             return _Coder(file.path, _blocks(file), columns, counter).read(expected)
     table = read_table(path)

@@ -10,7 +10,8 @@ from keras_bigdata.formats.hdf5.handles import turn
 from keras_bigdata.formats.impostors import sparse_problem
 from keras_bigdata.formats.shard import Shard
 from keras_bigdata.formats.sliced import SlicedShard
-from keras_bigdata.storage.locations import open_source, watched
+from keras_bigdata.storage.access import current_access
+from keras_bigdata.storage.locations import open_source
 from keras_bigdata.storage.source import ByteSource
 
 
@@ -118,7 +119,7 @@ class _Live:
         self.key, self.label = described.key, described.label
         self.shape, self.dtype = described.shape, described.dtype
         self.reopened: Any = None
-        self.watch = watched()
+        self.watch = current_access().watch
 
     def __getstate__(self) -> dict[str, Any]:
         if self.path is None:
