@@ -1,7 +1,7 @@
 """A two-input model on raw float32 files that are only named .npy, with labels in a pickle.
 
 At full size the files are (2198, 3860, 74) and (2198, 1158, 711). Here small ones are made. If they lie on
-a network drive, its passing faults are retried with no code of yours.
+a network drive, its passing faults are retried, and `cache=` has it read only once.
 """
 
 import os
@@ -29,9 +29,9 @@ def make_data(folder):
     (folder / "labels.pkl").write_bytes(pickle.dumps(labels.tolist()))
 
 
-def run(folder):
+def run(folder, cache):
     x = {
-        name: kbd.open_array(folder / f"{name}_data.npy", dtype="float32", shape=(-1, *shape))
+        name: kbd.open_array(folder / f"{name}_data.npy", dtype="float32", shape=(-1, *shape), cache=cache)
         for name, shape in SHAPES.items()
     }
     inputs = {name: keras.Input(shape, name=name) for name, shape in SHAPES.items()}
@@ -48,6 +48,6 @@ def run(folder):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, tempfile.TemporaryDirectory() as local_disk:
         make_data(Path(name))
-        run(Path(name))
+        run(Path(name), cache=local_disk)

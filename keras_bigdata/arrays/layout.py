@@ -116,7 +116,12 @@ class Layout:
     @cached_property
     def cheap_rows(self) -> bool:
         """Whether a row by itself costs about its own size: no block to decode, and no read that is too small."""
-        return not self.block_bytes and all(self.stored.row_bytes >= each.read_size for each in self.sources)
+        return not self.block_bytes and self.stored.row_bytes >= self.read_size
+
+    @cached_property
+    def read_size(self) -> int:
+        """The smallest read that is worth making; 0 for local files."""
+        return max((source.read_size for source in self.sources), default=0)
 
     @cached_property
     def concurrency(self) -> int:

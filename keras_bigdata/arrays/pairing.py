@@ -26,6 +26,7 @@ from keras_bigdata.base.errors import DataError
 from keras_bigdata.formats.registry import data_suffixes
 from keras_bigdata.formats.shard import Shard
 from keras_bigdata.formats.stack import StackShard
+from keras_bigdata.storage.locations import absolute
 
 _LEADING_ZEROS = re.compile(r"(?<![0-9])0+(?=[0-9])")
 
@@ -85,7 +86,7 @@ def _samples(array: DiskArray) -> Iterator[tuple[str, tuple[str, ...]]]:
         keys = [shard.array_key]
         if isinstance(shard, StackShard) and shard.path is not None:
             keys = [(name,) for name in shard.names]
-        yield from product((os.path.normpath(os.path.join(folder, path)) for path in shard.paths), keys)
+        yield from product((absolute(path, folder) for path in shard.paths), keys)
 
 
 def _has_names(array: DiskArray) -> bool:

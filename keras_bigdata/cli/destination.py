@@ -15,6 +15,7 @@ from keras_bigdata.base.arguments import format_bytes
 from keras_bigdata.base.atomic import replacing, sync
 from keras_bigdata.base.errors import DataError
 from keras_bigdata.cli.writers import SHARD_NAMES
+from keras_bigdata.storage.locations import place_to_write
 
 
 class Destination:
@@ -22,7 +23,7 @@ class Destination:
 
     def __init__(self, name: str, overwrite: bool) -> None:
         self.name, self._overwrite = name, overwrite
-        self.path = Path(name).expanduser().resolve()
+        self.path = place_to_write(name).resolve()
         self.is_hdf5 = Path(name).suffix.lower() in (".h5", ".hdf5")
         if Path(name).suffix.lower() in (".npy", ".npz"):
             raise DataError(f"--out {name} would be a folder of shards. Leave out the suffix, or use .h5.")

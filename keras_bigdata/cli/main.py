@@ -7,7 +7,9 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from keras_bigdata import __version__
@@ -30,8 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = import_module(f"{__package__}.{_MODULES[arguments.command]}")
     try:
         try:
-            report = command.run(arguments)
-        except (DataError, OSError) as error:
+            report = _run(command, arguments)
+        except (DataError, ImportError, OSError) as error:
             print(f"keras-bigdata: {error}", file=sys.stderr)
             report = {"ok": False, "error": str(error)}
         if arguments.json:
@@ -47,6 +49,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     return 0 if report["ok"] else 1
+
+
+def _run(command: ModuleType, arguments: argparse.Namespace) -> dict[str, Any]:
+    # Imported late, like the commands, so that --help is quick.
+    from keras_bigdata.storage.access import accessing
+    from keras_bigdata.storage.locations import located
+
+    with accessing(storage_options=arguments.storage_options):
+        arguments.paths = list(map(located, arguments.paths))
+        return command.run(arguments)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -71,7 +83,7 @@ def _parser() -> argparse.ArgumentParser:
             name, help=summary, description=f"{summary.capitalize()}.", epilog=_EXIT_CODES
         )
         add = sub.add_argument
-        add("paths", nargs="+", metavar="PATH", help="a file, a folder or a glob")
+        add("paths", nargs="+", metavar="PATH", help="a file, a folder or a glob, local or at a URL")
         add("-k", "--key", action="append", default=[], help="only this array or column; may be repeated")
         add("--json", action="store_true", help="print the report as JSON")
         add = sub.add_argument_group("how to read, as in open_array").add_argument
@@ -81,6 +93,7 @@ def _parser() -> argparse.ArgumentParser:
         add("--astype", type=_dtype, help="cast to this type")
         add("--sample-axis", type=int, default=0, metavar="AXIS", help="the axis that counts samples")
         add("--stack", action="store_true", help="each file, or each key that --key matches, is one sample")
+        add("--storage-options", type=_options, metavar="JSON", help='for a URL, such as {"anon": true}')
         return sub
 
     add = command("inspect", "show what files hold, and how to open them").add_argument
@@ -121,6 +134,14 @@ def _shape(text: str) -> tuple[int, ...]:
         return tuple(int(size) for size in re.split(r"\s*[,x]\s*", text.strip("()[], ")))
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a shape, such as -1,28,28") from None
+
+
+def _options(text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(options := json.loads(text), dict):
+            return options
+    # The text is not repeated, since it may hold a secret.
+    raise argparse.ArgumentTypeError('this is not a JSON object, such as {"anon": true}')
 
 
 def _size(text: str) -> int:

@@ -7,7 +7,6 @@ import re
 import unicodedata
 import warnings
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from keras_bigdata.base.rows import Rows, at, slices, smallest_type
 from keras_bigdata.formats.csv import Table
 from keras_bigdata.formats.csv.coded import AS_IN_TABLE, Lines, read_coded
 from keras_bigdata.order.splits import LEFT_OUT
+from keras_bigdata.storage.locations import place_to_write
 
 #: In the `split` column: left out on purpose. In the `file` column: rows that are in memory.
 _NONE = "-"
@@ -43,7 +43,8 @@ def write_split(path: str | os.PathLike[str], parts: dict[str, tuple[DiskArray, 
         raise ValueError(
             f"A file is opened twice in {primary.layout.where()}, so a table cannot tell its rows apart."
         )
-    Path(path).expanduser().parent.mkdir(parents=True, exist_ok=True)
+    path = place_to_write(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
     separator = "\t" if os.fspath(path).lower().endswith(".tsv") else ","
     with replacing(path) as draft, open(draft, "w", newline="", encoding="utf-8") as stream:
         writer = csv.writer(stream, delimiter=separator)

@@ -4,6 +4,7 @@ import threading
 import time
 import weakref
 from collections.abc import Hashable, Iterable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +19,7 @@ from keras_bigdata.loading.memory import MemoryPlan
 from keras_bigdata.order.window_shuffle import block_edges, target_rows
 from keras_bigdata.storage.buffers import BufferPool
 from keras_bigdata.storage.cache import BlockCache
+from keras_bigdata.storage.concurrency import concurrently
 from keras_bigdata.storage.native import copy_rows
 from keras_bigdata.storage.stats import io_stats
 
@@ -81,25 +83,28 @@ class RowBuffer:
 
         A failure ends this: on a dead drive, each segment would wait out its own retries.
         """
-        for segment in segments:
-            claimed, outcome = False, _EMPTY
-            try:
+        with suppress(DataError):
+            concurrently(self._load, segments, self._layout.concurrency)
+
+    def _load(self, segment: int) -> None:
+        claimed, outcome = False, _EMPTY
+        try:
+            with self._lock:
+                if claimed := self._states[segment] == _EMPTY:
+                    self._states[segment] = _LOADING
+            if claimed:
+                self._read(slice(segment * self._per_segment, (segment + 1) * self._per_segment))
+                outcome = _LOADED
+        except DataError:
+            outcome = _BROKEN
+            raise
+        finally:
+            if claimed:
+                # Before any call, where Ctrl-C could strike and leave the segment claimed for good.
+                self._states[segment] = outcome
                 with self._lock:
-                    if claimed := self._states[segment] == _EMPTY:
-                        self._states[segment] = _LOADING
-                if claimed:
-                    self._read(slice(segment * self._per_segment, (segment + 1) * self._per_segment))
-                    outcome = _LOADED
-            except DataError:
-                outcome = _BROKEN
-                return
-            finally:
-                if claimed:
-                    # Before any call, where Ctrl-C could strike and leave the segment claimed for good.
-                    self._states[segment] = outcome
-                    with self._lock:
-                        self._missing -= outcome == _LOADED
-                        self._changed.notify_all()
+                    self._missing -= outcome == _LOADED
+                    self._changed.notify_all()
 
     def try_again(self) -> None:
         """Give the segments that could not be loaded another chance."""
@@ -170,7 +175,8 @@ class RowCache:
                 continue
             # A heavy array loads in the shuffle's own blocks, so that a rank reads no more than its share.
             light = layout.row_bytes * 8 < columns.row_bytes
-            rows = max(target, _SMALLEST_SEGMENT_BYTES // max(layout.row_bytes, 1)) if light else target
+            smallest = max(_SMALLEST_SEGMENT_BYTES, layout.read_size)
+            rows = max(target, smallest // max(layout.row_bytes, 1)) if light else target
             edges = block_edges(layout.starts, columns.decode_rows(layout, window), rows)
             buffers[layout] = RowBuffer(layout, edges[:-1], edges[1:], 1, BufferPool(0))
         return buffers

@@ -30,6 +30,7 @@ from keras_bigdata.loading.options import EVALUATION
 from keras_bigdata.loading.pipeline import ArrayPipeline, pipeline_of
 from keras_bigdata.order.balance import Balance, BalancedShuffle
 from keras_bigdata.order.splits import apportion, exact_shares
+from keras_bigdata.storage.locations import located_like
 from keras_bigdata.storage.retries import ReadFault
 
 View = TypeVar("View")
@@ -112,17 +113,21 @@ class Views:
             for fold in range(k)
         )
 
-    def split_by(self, csv: str | os.PathLike[str]) -> dict[str, Self]:
+    def split_by(
+        self, csv: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
+    ) -> dict[str, Self]:
         """Divide the rows as a table with the columns `file`, `split` and optionally `row` says.
 
         The keys are the parts' names in lower case. "train", "training" and the like keep every option; the
-        others are for evaluation.
+        others are for evaluation. A table in the bucket of x's files needs no `storage_options` of its own.
 
         >>> parts = loader.split_by("splits.csv")
         >>> model.fit(parts["train"], validation_data=parts["val"])
         """
         division = self._division()
-        names, parts = read_split(csv, pipeline_of(self).columns.primary, division.rows)
+        primary = pipeline_of(self).columns.primary
+        csv = located_like(csv, primary.layout.files, storage_options)
+        names, parts = read_split(csv, primary, division.rows)
         division.refuse_overlap(parts, f"Give whole files to each part in {os.fspath(csv)}, or leave a gap.")
         chosen = {name: select(division.rows, parts == part) for part, name in enumerate(names)}
         training = training_parts(names)

@@ -46,6 +46,14 @@ class BlockCache:
             finally:
                 self._loading.pop(key, None)
 
+    def find(self, key: Hashable) -> np.ndarray | None:
+        """The block under `key`, if it is here."""
+        with self._lock:
+            if key not in self._blocks:
+                return None
+            self._blocks.move_to_end(key)
+            return self._blocks[key][0]
+
     def put(self, key: Hashable, block: np.ndarray) -> None:
         size = block.nbytes + _ENTRY_BYTES
         if block.dtype == object:

@@ -106,7 +106,7 @@ class CachedFile(ByteSource):
         """The ascending `pages` side by side, and which of them are there: those that are kept, or now can be."""
         buffer = np.empty((len(pages), PAGE_BYTES), np.uint8)
         held = self._entry.load(pages, buffer)
-        if not held.all() and self._cache.has_room():
+        if not held.all() and self._cache.has_room(2 * PAGE_BYTES):
             missing = pages[~held]
             fetched = np.empty((len(missing), PAGE_BYTES), np.uint8) if held.any() else buffer
             self._source.read_ranges(missing * PAGE_BYTES, self._entry.sizes_of(missing), fetched)
@@ -135,9 +135,11 @@ class _Entry:
     def sizes_of(self, pages: np.ndarray) -> np.ndarray:
         return np.minimum(self._size - pages * PAGE_BYTES, PAGE_BYTES)
 
-    def _checksums(self, pages: np.ndarray, buffer: np.ndarray) -> list[int]:
+    def _checksums(self, pages: np.ndarray, buffer: np.ndarray) -> np.ndarray:
         each = zip(pages.tolist(), buffer, self.sizes_of(pages).tolist(), strict=True)
-        return [deflate.crc32(data[:size], (self._seed + page) % 2**32) for page, data, size in each]
+        return np.array(
+            [deflate.crc32(data[:size], (self._seed + page) % 2**32) for page, data, size in each], "u4"
+        )
 
     def read_checked(self, pages: np.ndarray, skips: np.ndarray, counts: np.ndarray, out: Any) -> bool:
         """Read parts of pages straight into `out`, if all have been checked and the entry has not changed since."""
@@ -165,7 +167,7 @@ class _Entry:
             return np.zeros(len(pages), bool)
         if found is not buffer:
             buffer[held] = found
-        held[held] = lines["checksum"][held] == self._checksums(pages[held], found)
+        held[held] = lines["checksum"][held] == _placed(self._checksums(pages[held], found), places[held])
         self._note_checked(file, pages[held], places[held])
         return held
 
@@ -183,36 +185,39 @@ class _Entry:
 
     def store(self, pages: np.ndarray, buffer: np.ndarray) -> None:
         """Keep as many of the ascending `pages` as there is room for."""
-        lines, sizes = np.empty(len(pages), _LINE), self.sizes_of(pages)
-        lines["checksum"] = self._checksums(pages, buffer)
+        checksums, sizes = self._checksums(pages, buffer), self.sizes_of(pages)
         with (
             self._cache.ignoring_faults(),
             self._cache.locked() as counter,
             self._opened(counter, int(sizes[0])) as file,
         ):
-            new = self._not_yet_stored(file, pages, lines, buffer)
+            new = self._not_yet_stored(file, pages, checksums, buffer)
             if not new.all():
-                pages, lines, sizes, buffer = pages[new], lines[new], sizes[new], buffer[new]
+                pages, checksums, sizes, buffer = pages[new], checksums[new], sizes[new], buffer[new]
             ends = np.cumsum(sizes)
             count = int(ends.searchsorted(self._cache.make_room(counter, int(sizes.sum())), "right"))
             if count:
                 # Counted first: after a kill, the count may be too high but never too low.
                 counter.set(counter.bytes + int(ends[count - 1]))
+                lines = np.empty(len(pages), _LINE)
                 lines["place"] = file.seek(0, os.SEEK_END) + ends - sizes
+                lines["checksum"] = _placed(checksums, lines["place"])
                 file.write(buffer.reshape(-1)[: ends[count - 1]].data)
                 for first, end in runs_of(pages[:count] - np.arange(count)):
                     file.seek(self._line_at(int(pages[first])))
                     file.write(lines[first:end].tobytes())
 
     def _not_yet_stored(
-        self, file: BinaryIO, pages: np.ndarray, lines: np.ndarray, buffer: np.ndarray
+        self, file: BinaryIO, pages: np.ndarray, checksums: np.ndarray, buffer: np.ndarray
     ) -> np.ndarray:
         """Which pages have no place. One that has was damaged, or stored by another reader: it is written over."""
         new, end = np.ones(len(pages), bool), file.seek(0, os.SEEK_END)
         for first, stop in runs_of(pages - np.arange(len(pages))):
             file.seek(self._line_at(int(pages[first])))
             known = np.frombuffer(file.read((stop - first) * _LINE.itemsize), _LINE)
-            for at in np.flatnonzero(known["checksum"] == lines["checksum"][first:stop]).tolist():
+            for at in np.flatnonzero(
+                known["checksum"] == _placed(checksums[first:stop], known["place"])
+            ).tolist():
                 place, data = int(known["place"][at]), buffer[first + at, : self.sizes_of(pages[first + at])]
                 if self._first_place <= place <= end - len(data):
                     file.seek(place)
@@ -236,6 +241,11 @@ class _Entry:
             file.write(self._header)
             file.truncate(self._first_place)
         return open(self._path, "r+b")
+
+
+def _placed(checksums: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Checksums that cover the places too, so that a page is never mended at a place that is itself damaged."""
+    return checksums ^ (places % (2**32 - 1)).astype(np.uint32)
 
 
 def _cut_by_pages(starts: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -43,7 +43,7 @@ class DiskCache:
         self._in_use: set[str] = set()
         #: The entries of other folders, the oldest last. They are looked for when the cache is first found full.
         self._others: list[str] | None = None
-        self._full_at = -_RETRY_S
+        self._is_full, self._asked_at = False, -_RETRY_S
 
     @classmethod
     def at(cls, folder: Any, size: int | None) -> "DiskCache":
@@ -75,7 +75,7 @@ class DiskCache:
         folder = _digest(os.path.dirname(name.partition("&")[0]))[:8]
         if folder not in self._in_use:
             self._in_use.add(folder)
-            self._full_at = -_RETRY_S
+            self._asked_at = -_RETRY_S
         return os.path.join(self._entries, f"{folder}-{_digest(name)[:32]}.kbdcache")
 
     @contextmanager
@@ -90,9 +90,14 @@ class DiskCache:
                     self._recount(counter)
                 yield counter
 
-    def has_room(self) -> bool:
-        """Whether it is worth fetching whole pages. Once the cache is full, it is tried again only now and then."""
-        return time.monotonic() > self._full_at + _RETRY_S
+    def has_room(self, wanted: int) -> bool:
+        """Whether it is worth fetching more than a read needs. The folder is asked only now and then."""
+        with _lock:
+            if time.monotonic() > self._asked_at + _RETRY_S:
+                self._asked_at = time.monotonic()
+                with self.ignoring_faults(), self.locked() as counter:
+                    self._is_full = self.make_room(counter, wanted) < wanted
+        return not self._is_full
 
     @contextmanager
     def ignoring_faults(self) -> Iterator[None]:
@@ -100,7 +105,7 @@ class DiskCache:
         try:
             yield
         except OSError:
-            self._full_at = time.monotonic()
+            self._is_full = True
 
     def make_room(self, counter: "Counter", wanted: int) -> int:
         """The bytes that may be added, once other datasets have given up what is `wanted`."""
@@ -108,8 +113,8 @@ class DiskCache:
             if self._others is None:
                 self._others = self._recount(counter)
             self._evict(counter, self._others, counter.bytes + self._room(counter) - wanted, spare_own=True)
-            if (room := self._room(counter)) < wanted:
-                self._full_at = time.monotonic()
+            room = self._room(counter)
+            self._is_full = room < wanted
         return room
 
     def _room(self, counter: "Counter") -> int:

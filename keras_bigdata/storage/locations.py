@@ -7,19 +7,20 @@ are made with `inside`, `folder_of` and `entries`.
 import glob
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from itertools import chain, dropwhile
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.request import url2pathname
 
 from keras_bigdata.base.errors import DataError, listed
-from keras_bigdata.storage.access import current_access
+from keras_bigdata.storage.access import accessing, current_access
 from keras_bigdata.storage.cached import with_cache
 from keras_bigdata.storage.concurrency import concurrently
 from keras_bigdata.storage.local import LocalFile
 from keras_bigdata.storage.remote.file import RemoteFile
-from keras_bigdata.storage.remote.redaction import is_url
+from keras_bigdata.storage.remote.redaction import is_url, origin_of
 from keras_bigdata.storage.remote.urls import Url
 from keras_bigdata.storage.retries import retrying
 from keras_bigdata.storage.source import ByteSource
@@ -40,6 +41,31 @@ def located(path: str | os.PathLike[str]) -> str:
     if name.startswith("file://"):
         return url2pathname(name.removeprefix("file://").removeprefix("localhost"))
     return Url.of(name, current_access().storage_options)
+
+
+def located_like(
+    path: str | os.PathLike[str], files: Sequence[str], options: Mapping[str, Any] | None
+) -> str:
+    """As `located`. Without `options`, a URL in the same bucket or on the same host as `files` gets theirs."""
+    name = os.fsdecode(path)
+    if (
+        options is None
+        and files
+        and isinstance(first := files[0], Url)
+        and origin_of(name) == first.store.origin
+    ):
+        options = first.store.options
+    with accessing(storage_options=options):
+        return located(name)
+
+
+def place_to_write(path: str | os.PathLike[str]) -> Path:
+    """Where a result should go. `Path` alone would make a URL into a local folder named "s3:"."""
+    if isinstance(name := located(path), Url):
+        raise DataError(
+            f"{name} is a URL, and only Checkpoint writes to one. Give a local path, and upload that."
+        )
+    return Path(name)
 
 
 def open_source(path: str | os.PathLike[str], *, watch: bool = True) -> ByteSource:
@@ -133,6 +159,14 @@ def stored_bytes(path: str) -> int:
     """The size of a file, or of all the files below a folder."""
     paths = [each.path for each in files_below(located(path))] if is_folder(path) else [path]
     return sum(open_source(each).size for each in paths)
+
+
+def stamp_of(path: str) -> tuple[Any, ...]:
+    """JSON-safe values that change when the file does."""
+    if isinstance(path, Url):
+        return tuple(path.status() or ())
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns
 
 
 def is_path(value: Any) -> bool:
@@ -262,10 +296,12 @@ def _matches(pattern: str) -> list[str]:
 
 def _remote_matches(pattern: Url) -> list[str]:
     """The same files that `_matches` finds in a local copy."""
-    steps = pattern.partition("://")[2].rstrip("/").split("/")[1:]
+    scheme, _, path = pattern.partition("://")
+    steps = path.rstrip("/").split("/")
     rest = list(dropwhile(lambda step: not is_pattern(step), steps))
+    top = Url(f"{scheme}://", pattern.store) if rest == steps else pattern.above(len(rest))
     for form in _forms("/".join(rest)) if rest else ():
-        if found := _matches_below(pattern.above(len(rest)), form.split("/")):
+        if found := _matches_below(top, form.split("/")):
             return list(dict.fromkeys(found))
     return []
 

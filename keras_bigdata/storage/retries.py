@@ -59,7 +59,7 @@ def retrying(
     reset: Callable[[], object] | None = None,
     *,
     pauses: Iterable[float] | None = None,
-    place: str = "the drive",
+    verb: str = "read",
 ) -> T:
     """Run `action`; after a fault that may pass, call `reset`, pause and run it again."""
     left, tries, began = iter(PAUSES_S if pauses is None else pauses), 0, time.monotonic()
@@ -77,8 +77,8 @@ def retrying(
             if pause is None:
                 often = f", {tries} times in {time.monotonic() - began:.0f} s" if tries > 1 else ""
                 raise ReadFault(
-                    f"{path} cannot be read: {cause}{often}. Check {place} or its connection; a loader then goes "
-                    "on from the same batch."
+                    f"{path} cannot be {verb}: {cause}{often}. Check the drive or the connection"
+                    + ("; a loader then goes on from the same batch." if verb == "read" else ".")
                 ) from error
         if _pausing.get():
             time.sleep(pause)

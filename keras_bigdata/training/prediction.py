@@ -21,6 +21,8 @@ from keras_bigdata.loading.cursor import has_cursor
 from keras_bigdata.loading.iteration import OnePass
 from keras_bigdata.loading.loader import Loader
 from keras_bigdata.loading.pipeline import pipeline_of
+from keras_bigdata.storage.locations import place_to_write, stamp_of
+from keras_bigdata.storage.remote.redaction import is_url
 from keras_bigdata.training.accumulation.keras_private import layers_in
 from keras_bigdata.training.prediction_files import HDF5_SUFFIXES, Draft, Output
 
@@ -44,7 +46,7 @@ def predict_to(model: Any, data: Any, path: str | os.PathLike[str], *, verbose: 
     >>> embeddings = kbd.predict_to(encoder, kbd.NpySequence("clips/"), "embeddings.npy")
     >>> embeddings[:10]
     """
-    target = Path(path).expanduser()
+    target = place_to_write(path)
     if target.suffix.lower() not in (".npy", *HDF5_SUFFIXES) or target.is_dir():
         raise ValueError(f"{target} names no format. Give a file that ends in .npy, .h5 or .hdf5.")
     if not has_cursor(data) and (
@@ -65,7 +67,7 @@ def predict_to(model: Any, data: Any, path: str | os.PathLike[str], *, verbose: 
             )
         inputs = [file for array in pipeline.columns.arrays.values() for file in array.files]
         # A memmap outlives its file's name, and a relative name the working folder.
-        inputs = list(filter(os.path.exists, inputs))
+        inputs = [file for file in inputs if is_url(file) or os.path.exists(file)]
     with closing(OnePass(source)) as batches, _predicting(model) as predict:
         backend = hand_over(early=batches.may_fetch_early)
 
@@ -197,7 +199,7 @@ def _checked(predictions: Any, x: Any, outputs: list[Output], row: int) -> list[
 
 def _job(model: Any, batches: OnePass, x: Any, outputs: list[Output], inputs: list[str]) -> str:
     """A name that changes with the weights, the data and the shape of the result."""
-    stamps = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, inputs)]
+    stamps = list(map(stamp_of, inputs))
     shapes = [(output.path.name, output.key, output.shape, output.dtype.str) for output in outputs]
     weights = [_digest(keras.ops.convert_to_numpy(weight)) for weight in model.weights]
     facts = [batches.describe(), stamps, shapes, weights, _digest(x)]

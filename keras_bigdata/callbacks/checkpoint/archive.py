@@ -57,25 +57,30 @@ def write(path: Path, content: dict[str, Any]) -> None:
         os.fsync(file.fileno())
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path, origin: str | None = None) -> dict[str, Any]:
+    """`origin` is what a message calls the file, if this is a copy."""
     with open(path, "rb") as file:
         if _digest(file) != file.read():
-            raise Damaged(f"{path} is damaged: its checksum does not match")
+            raise Damaged(f"{origin or path} is damaged: its checksum does not match")
         with zipfile.ZipFile(file) as archive:
             content = json.loads(archive.read("state.json"))
             if content["version"] != VERSION:
                 raise DataError(
-                    f"{path} is a checkpoint of format version {content['version']}, and this keras_bigdata "
-                    f"reads version {VERSION}. Upgrade keras_bigdata to go on with the run."
+                    f"{origin or path} is a checkpoint of format version {content['version']}, and this "
+                    f"keras_bigdata reads version {VERSION}. Upgrade keras_bigdata to go on with the run."
                 )
             return _unpack(content, archive)
 
 
 def is_sealed(path: Path) -> bool:
-    """Whether the file ends as ours do. The hash is not checked."""
     with open(path, "rb") as file:
-        file.seek(max(file.seek(0, os.SEEK_END) - _DIGITS - len(_SEAL), 0))
-        return file.read(len(_SEAL)) == _SEAL
+        return ends_with_seal(file)
+
+
+def ends_with_seal(file: IO[bytes]) -> bool:
+    """Whether the file ends as ours do. The hash is not checked."""
+    file.seek(max(file.seek(0, os.SEEK_END) - _DIGITS - len(_SEAL), 0))
+    return file.read(len(_SEAL)) == _SEAL
 
 
 def _digest(file: IO[bytes]) -> bytes:

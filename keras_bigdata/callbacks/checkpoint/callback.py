@@ -4,10 +4,10 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from enum import IntEnum
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,11 +17,16 @@ from keras_bigdata.base.arguments import is_whole
 from keras_bigdata.callbacks.checkpoint import settings, snapshot
 from keras_bigdata.callbacks.checkpoint.folder import Folder
 from keras_bigdata.callbacks.checkpoint.interval import parse_interval
+from keras_bigdata.callbacks.checkpoint.local_folder import LocalFolder
 from keras_bigdata.callbacks.checkpoint.ranks import Ranks
+from keras_bigdata.callbacks.checkpoint.remote_folder import RemoteFolder
 from keras_bigdata.callbacks.checkpoint.replay import Replay
 from keras_bigdata.callbacks.checkpoint.sigterm import Sigterm
 from keras_bigdata.callbacks.checkpoint.trials import trial_folder
 from keras_bigdata.callbacks.copying import copy_of
+from keras_bigdata.storage.access import accessing
+from keras_bigdata.storage.locations import located
+from keras_bigdata.storage.remote.urls import Url
 from keras_bigdata.training import keras_link
 from keras_bigdata.training.call import Call
 
@@ -43,10 +48,11 @@ class Checkpoint(keras.callbacks.Callback):
     it saves after the current step and lets the process end.
 
     Args:
-        directory: A folder for this run alone. Each trial of a KerasTuner search gets a folder inside it.
+        directory: A folder or URL for this run alone. Each trial of a KerasTuner search gets a folder inside it.
         sequence: The sequence or image flow that `fit` must train on. By default, whichever it is given.
         every: `"epoch"`, a number of steps (and each epoch's end), or a time such as `"10min"`.
         keep: How many checkpoints to keep.
+        storage_options: For a URL, what fsspec needs to reach it, as in `open_array`.
 
     >>> model.fit(train, epochs=10, callbacks=[kbd.callbacks.Checkpoint("run/", every="10min")])
     """
@@ -58,6 +64,7 @@ class Checkpoint(keras.callbacks.Callback):
         *,
         every: str | int = "epoch",
         keep: int = 2,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         if sequence is not None and not isinstance(sequence, keras_link.FitLink):
@@ -67,9 +74,9 @@ class Checkpoint(keras.callbacks.Callback):
             )
         if not is_whole(keep, 1):
             raise ValueError(f"keep={keep!r} is not a number of checkpoints. Give 1 or more.")
-        if "://" in os.fspath(directory):
-            raise ValueError(f"{directory} is a URL. Checkpoint needs a local or mounted directory.")
-        self.directory = Path(directory).expanduser().absolute()
+        with accessing(storage_options=storage_options):
+            place = located(directory)
+        self.directory = place if isinstance(place, Url) else Path(place).absolute()
         self.sequence = sequence
         self.every = every
         self.keep = int(keep)
@@ -103,8 +110,7 @@ class Checkpoint(keras.callbacks.Callback):
         self._replay: Replay | None = Replay(call)
         self._cut = False
         self._total = 0
-        directory = self.directory / trial_folder() if self._serves_trials else self.directory
-        self._folder = Folder(directory, self.keep)
+        self._folder = self._folder_at(trial_folder() if self._serves_trials else Path())
         with self._ending_on_error():
             self._ranks = Ranks(call.model, call.source)
             self._scripted = settings.training_settings(call.model)
@@ -115,10 +121,15 @@ class Checkpoint(keras.callbacks.Callback):
             if most != -negative_least:
                 raise RuntimeError(
                     f"The processes of this run found checkpoints from step {-negative_least:,} to {most:,} "
-                    f"in {directory}. All of them must see the same directory, on a shared drive."
+                    f"in {self._folder.path}. All of them must see the same directory, on a shared drive."
                 )
             if self._found:
                 self._seek(call, *self._found)
+
+    def _folder_at(self, inner: Path) -> Folder:
+        if isinstance(self.directory, Url):
+            return RemoteFolder(reduce(Url.child, inner.parts, self.directory), self.keep)
+        return LocalFolder(self.directory / inner, self.keep)
 
     def _seek(self, call: Call, path: Path, saved: dict[str, Any]) -> None:
         try:

@@ -1,9 +1,11 @@
 """HDF5 files, which netCDF4 and MATLAB v7.3 files also are."""
 
+import numpy as np
+
 from keras_bigdata.formats.container import Candidate, Container, Format
 from keras_bigdata.formats.hdf5 import datasets, live
-
-MAGIC = b"\x89HDF\r\n\x1a\n"
+from keras_bigdata.formats.hdf5.metadata import MAGIC
+from keras_bigdata.storage.remote.redaction import is_url
 
 
 class Hdf5Format(Format):
@@ -13,14 +15,15 @@ class Hdf5Format(Format):
 
     def claims(self, file: Candidate) -> bool:
         """Whether there is a superblock, at the start or after a user block of 512, 1024... bytes."""
-        offset = 0
-        while offset + len(MAGIC) < file.source.size:
-            head = file.source.read(offset, len(MAGIC) + 1)
-            if head[:-1] == MAGIC and head[-1] <= 4:
-                return True
-            offset = max(512, 2 * offset)
-        return False
+        size = len(MAGIC) + 1
+        heads = [file.head[:size]]
+        if not file.head.startswith(MAGIC):
+            offsets = 512 << np.arange((max(file.source.size - size, 0) // 512).bit_length())
+            found = np.empty((len(offsets), size), np.uint8)
+            file.source.read_ranges(offsets, size, found)
+            heads = list(map(bytes, found))
+        return any(head[:-1] == MAGIC and head[-1] <= 4 for head in heads)
 
     def open(self, file: Candidate) -> Container:
-        owner = live.writer(file.source.location)
+        owner = None if is_url(file.source.location) else live.writer(file.source.location)
         return live.LiveListing(file.source, owner) if owner else datasets.Listing(file.source)

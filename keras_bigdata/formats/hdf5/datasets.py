@@ -15,7 +15,16 @@ from keras_bigdata.base.errors import DataError
 from keras_bigdata.formats.container import Container, RefusedArray, StoredArray
 from keras_bigdata.formats.hdf5 import filters
 from keras_bigdata.formats.hdf5.chunks import ChunkedShard, can_list_chunks, chunk_grid
-from keras_bigdata.formats.hdf5.handles import BrokenLink, Dataset, beside, decoded, encoded, opened, resolve
+from keras_bigdata.formats.hdf5.handles import (
+    BrokenLink,
+    Dataset,
+    beside,
+    decoded,
+    encoded,
+    opened,
+    prefetch_metadata,
+    resolve,
+)
 from keras_bigdata.formats.hdf5.virtual import Virtual
 from keras_bigdata.formats.impostors import SPARSE_PARTS, sparse_problem
 from keras_bigdata.formats.packing import ATTRIBUTES
@@ -24,6 +33,7 @@ from keras_bigdata.formats.sliced import SlicedShard
 from keras_bigdata.formats.strided import PlainArray
 from keras_bigdata.storage.cache import BlockCache
 from keras_bigdata.storage.locations import is_pattern, open_source
+from keras_bigdata.storage.remote.redaction import is_url
 from keras_bigdata.storage.source import ByteSource
 
 #: A dataset may lack this many bytes, and a sample that is not all in the file may be this large.
@@ -44,6 +54,7 @@ class Listing(Container):
     def __getitem__(self, key: str) -> StoredArray:
         stored_array = self._last
         if stored_array is None or stored_array.key != key:
+            prefetch_metadata(self.file, key)
             try:
                 file, name, kind = resolve(self.file, key)
             except BrokenLink as error:
@@ -247,11 +258,20 @@ class Hdf5Array(StoredArray):
         """A shard that goes round h5py, if there can be one."""
         file, offset = self._file, self._offset
         if self._external:
-            if len(self._external) > 1 or not self._plain:
+            name, offset, _ = self._external[0]
+            found, direct = (
+                beside(file.location, name, "HDF5_EXTFILE_PREFIX"),
+                len(self._external) == 1 and self._plain,
+            )
+            if is_url(file.location) and not (found and direct):
+                raise DataError(
+                    f"{self.label} keeps its data in {name}, which is not beside it or not one run of plain "
+                    "values. Download both files, and open the local copy."
+                )
+            if not direct:
                 _check_external(self._external, self.label)
                 return None
-            name, offset, _ = self._external[0]
-            file = open_source(beside(file.location, name, "HDF5_EXTFILE_PREFIX") or name)
+            file = open_source(found or name)
         if not self._plain:
             return None
         if offset is not None:
@@ -262,10 +282,17 @@ class Hdf5Array(StoredArray):
                 )
             return PlainArray(file, self.key, self.shape, self.dtype, offset).shard(axis, field)
         if self.chunks and axis is not None:
-            return ChunkedShard(self.sliceable(), self, self._codes, axis, field)
+            return self._chunked(axis, field)
         if self.chunks:
-            return _Whole(ChunkedShard(self.sliceable(), self, self._codes, 0, field))
+            return _Whole(self._chunked(0, field))
         return None
+
+    def _chunked(self, axis: int, field: tuple[str, ...]) -> Shard:
+        shard = ChunkedShard(self.sliceable(), self, self._codes, axis, field)
+        if self._file.read_size:
+            # Counting the chunks has just fetched their index, which would be gone by the first read.
+            _ = shard.table
+        return shard
 
     def _check_chunks(self, dataset: Any, written: int) -> None:
         """Refuse large chunks that the stored bytes cannot fill, before room is made for one."""

@@ -17,12 +17,15 @@ from typing import Any
 
 from keras_bigdata.base.errors import DataError
 from keras_bigdata.formats.hdf5.filters import load_plugins
-from keras_bigdata.storage.locations import open_source
+from keras_bigdata.formats.hdf5.metadata import MetadataStream, stream_of
+from keras_bigdata.storage.locations import folder_of, inside, is_file, open_source
+from keras_bigdata.storage.remote.redaction import is_url
 from keras_bigdata.storage.source import ByteSource
 
 MAX_HANDLES = 64
 _MAX_DATASETS = 8
 _MAX_LINKS = 16
+_MAX_TRIALS = 24
 
 # h5py serves one thread at a time anyway. Holding this across a fork keeps HDF5's state whole in the child.
 _lock = threading.RLock()
@@ -42,7 +45,7 @@ class Handle:
 
         self.file = file
         # The reader caches whole blocks within its budget, so HDF5's chunk cache would only add memory.
-        self.root = h5py.File(file.stream(), "r", rdcc_nbytes=0)
+        self.root = h5py.File(stream_of(file), "r", rdcc_nbytes=0)
         self._datasets: dict[str, Any] = {}
 
     def dataset(self, name: str) -> Any:
@@ -83,6 +86,28 @@ def opened(file: ByteSource, what: str = "") -> Iterator[Handle]:
                     nested.close()
                 _handles[id(file)] = handle
             _trim(0 if _exiting.is_set() else MAX_HANDLES)
+
+
+def prefetch_metadata(file: ByteSource, key: str) -> None:
+    """Fetch what HDF5 will read to open `key` of a remote file, without holding up the threads on other files.
+
+    Each trial gets as far as the bytes at hand allow. What it missed is then fetched outside the lock.
+    """
+    import h5py
+
+    for _ in range(_MAX_TRIALS if file.read_size else 0):
+        stream = MetadataStream(file, wait=False)
+        # Any real fault is met again, and reported, when the file is opened in earnest.
+        with turn(), suppress(Exception), h5py.File(stream, "r") as root:
+            if isinstance(root.get(encoded(key or "/"), getlink=True), h5py.ExternalLink):
+                return
+            node = root[encoded(key or "/")]
+            list(node.attrs)
+            if isinstance(node, h5py.Dataset) and not node.is_virtual and node.chunks:
+                node.id.get_num_chunks()
+        if not stream.missed:
+            return
+        stream.fetch(stream.missed)
 
 
 def explained(error: Exception, file: ByteSource, what: str) -> DataError:
@@ -149,6 +174,13 @@ def decoded(name: bytes) -> str:
 
 def beside(path: str, name: str, variable: str) -> str | None:
     """The file that the HDF5 file `path` refers to as `name`, looked for where HDF5 itself would look."""
+    if is_url(path):
+        # A remote file can lead only to its own store, never to a file on this machine.
+        steps = posixpath.normpath(posixpath.basename(name) if posixpath.isabs(name) else name).split("/")
+        for _ in range(1 + steps.count("..")):
+            path = folder_of(path)
+        path = inside(path, "/".join(steps[steps.count("..") :]))
+        return path if is_file(path) else None
     folder = os.path.dirname(path)
     prefixes = [prefix.replace("${ORIGIN}", folder) for prefix in os.getenv(variable, "").split(os.pathsep)]
     folders = [*filter(None, prefixes), folder, os.getcwd(), os.path.dirname(os.path.realpath(path))]

@@ -8,12 +8,15 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from keras_bigdata.base.errors import DataError
 from keras_bigdata.formats.hdf5.handles import beside, opened, turn
+from keras_bigdata.formats.hdf5.metadata import stream_of
+from keras_bigdata.storage.remote.redaction import is_url
 from keras_bigdata.storage.retries import retrying
 from keras_bigdata.storage.source import ByteSource
 
@@ -37,7 +40,7 @@ class Virtual:
         self.label = label
         with opened(file, label):
             self.shape, self.dtype, self.fill, mappings = retrying(
-                file.path, lambda: _describe(file.location, name)
+                file.path, lambda: _describe(file, name, label)
             )
         self.parts: list[_Part] = []
         #: The chunks of the first source, where it lies in the dataset unturned.
@@ -231,13 +234,33 @@ def _size(selection: Selection) -> int:
     return math.prod(map(len, selection))
 
 
-def _describe(path: str, name: str) -> tuple[tuple[int, ...], np.dtype, Any, list[Any]]:
+def _describe(source: ByteSource, name: str, label: str) -> tuple[tuple[int, ...], np.dtype, Any, list[Any]]:
     import h5py
 
     # By name, since HDF5 opens the sources to find the size of an unlimited dataset. The stdio driver keeps
     # this handle apart from any of the user's.
-    with h5py.File(path, "r", driver="stdio", locking=False) as file:
+    remote = is_url(source.location)
+    by_name = partial(h5py.File, source.location, "r", driver="stdio", locking=False)
+    with h5py.File(stream_of(source), "r") if remote else by_name() as file:
         dataset = file[name]
+        if remote and _is_unlimited(dataset.id.get_create_plist()):
+            raise DataError(
+                f"{label} is a virtual dataset of unlimited size, which HDF5 can measure only on a drive. Open its "
+                "source files instead, with a glob."
+            )
         has_fill = dataset.id.get_create_plist().fill_value_defined() != h5py.h5d.FILL_VALUE_UNDEFINED
         fill = dataset.fillvalue if has_fill else np.zeros((), dataset.dtype)
         return dataset.shape, dataset.dtype, fill, dataset.virtual_sources()
+
+
+def _is_unlimited(options: Any) -> bool:
+    import h5py
+
+    spaces = map(options.get_virtual_vspace, range(options.get_virtual_count()))
+    slabs = (each for each in spaces if each.get_select_type() == h5py.h5s.SEL_HYPERSLABS)
+    return any(
+        h5py.h5s.UNLIMITED in part
+        for each in slabs
+        if each.is_regular_hyperslab()
+        for part in each.get_regular_hyperslab()
+    )

@@ -105,8 +105,6 @@ def read(
     """Fill `view` from `offset` on, if the file is still as `expected`."""
     wanted = f"bytes={offset}-{offset + view.nbytes - 1}"
     with _connections.request("GET", url, {**headers, "Range": wanted}) as answer:
-        if answer.status == 416:
-            raise Replaced
         start, size = _range_of(answer)
         if expected is not None and _status(answer, size).differs_from(expected):
             raise Replaced

@@ -27,6 +27,12 @@ def is_web(url: str) -> bool:
     return url[:8].lower().startswith(("http://", "https://"))
 
 
+def origin_of(url: str) -> str:
+    """A URL up to its bucket or host."""
+    scheme, mark, rest = url.partition("://")
+    return scheme + mark + re.split("[/?]", rest)[0]
+
+
 def redacted(text: str) -> str:
     """A URL, or a message that quotes some, without logins and queries."""
     return _QUERY.sub("", _LOGIN.sub("", text.partition("?")[0] if is_web(text) else text))

@@ -13,8 +13,8 @@ from urllib.request import getproxies, proxy_bypass
 from keras_bigdata.base.errors import DataError, require
 from keras_bigdata.base.forks import Lock, after_fork
 from keras_bigdata.storage.remote import http
-from keras_bigdata.storage.remote.http import RangeIgnored, Refusal, Replaced, Status
-from keras_bigdata.storage.remote.redaction import is_web, redacted, scrubbed
+from keras_bigdata.storage.remote.http import RangeIgnored, Replaced, Status
+from keras_bigdata.storage.remote.redaction import is_web, origin_of, redacted, scrubbed
 from keras_bigdata.storage.retries import ReadFault, retrying
 from keras_bigdata.storage.source import changed
 
@@ -77,15 +77,15 @@ class Store:
 
     def status(self, url: str) -> Status | None:
         """None if there is no such file or folder."""
-        return self.call(url, lambda: _unless_missing(lambda: self._status(url)))
+        return self._call(url, lambda: _unless_missing(lambda: self._status(url)))
 
     def entries(self, url: str, *, deep: bool = False) -> dict[str, Status | None]:
         """What a folder holds, by name from there; None where a listing gives only the name."""
-        return self.call(url, lambda: _unless_missing(lambda: self._entries(url.rstrip("/"), deep)) or {})
+        return self._call(url, lambda: _unless_missing(lambda: self._entries(url, deep)) or {})
 
     def read(self, url: str, offset: int, view: memoryview, expected: Status | None) -> None:
         """Fill `view`. The bytes count only once `confirm` has passed."""
-        self.call(url, lambda: self._read(url, offset, view, expected))
+        self._call(url, lambda: self._read(url, offset, view, expected))
 
     def confirm(self, url: str, expected: Status) -> None:
         """After some reads: raise if they may have come from another version of the file."""
@@ -97,10 +97,19 @@ class Store:
         if now.differs_from(expected):
             raise _replaced(url)
 
+    def download(self, url: str, path: str) -> None:
+        self._call(url, lambda: self.system.get_file(self._path(url), path))
+
+    def upload(self, path: str, url: str) -> None:
+        self._call(url, lambda: self.system.put_file(path, self._path(url)), "written")
+
+    def delete(self, url: str) -> None:
+        self._call(url, lambda: _unless_missing(lambda: self.system.rm_file(self._path(url))), "deleted")
+
     def child(self, url: str, name: str) -> str:
         return f"{url if url.endswith('://') else url.rstrip('/') + '/'}{name}"
 
-    def call(self, url: str, action: Callable[[], T]) -> T:
+    def _call(self, url: str, action: Callable[[], T], verb: str = "read") -> T:
         """Run a request about `url`, again after each fault that may pass."""
 
         def attempt() -> T:
@@ -117,7 +126,7 @@ class Store:
             raise fault
 
         try:
-            return retrying(redacted(url), attempt, pauses=self._pauses(time.monotonic()), place="the server")
+            return retrying(redacted(url), attempt, pauses=self._pauses(time.monotonic()), verb=verb)
         except ReadFault:
             self._gave_up_at = time.monotonic()
             raise
@@ -134,7 +143,8 @@ class Store:
 
     def _explained(self, url: str, error: Exception) -> Exception:
         """A DataError where trying again is of no use, and otherwise an OSError that `retrying` takes up."""
-        if isinstance(error, Replaced):
+        status = _http_status(error)
+        if isinstance(error, Replaced) or status == 416:
             return _replaced(url)
         if isinstance(error, RangeIgnored):
             return DataError(
@@ -142,8 +152,7 @@ class Store:
                 "that honours it, as object stores and nginx do, or download it and give its path."
             )
         text = scrubbed(f"{type(error).__name__}: {error}".removeprefix("Refusal: "), self.options)
-        status = _http_status(error)
-        if isinstance(error, FileNotFoundError) or status in (404, 410):
+        if _is_missing(error):
             return _missing(url)
         if (
             isinstance(error, PermissionError)
@@ -306,7 +315,7 @@ _stores: "weakref.WeakValueDictionary[tuple[str, str], Store]" = weakref.WeakVal
 
 def store_of(url: str, options: Mapping[str, Any]) -> Store:
     """The store that holds `url`. Files with the same bucket or host, and the same options, share one."""
-    origin = re.match(r".*?://[^/?]*", url)[0]  # type: ignore[index]
+    origin = origin_of(url)
     key = origin, repr(sorted(options.items()))
     if (store := _stores.get(key)) is None:
         kind = WebStore if is_web(url) else S3Store if url.startswith(("s3://", "s3a://")) else Store
@@ -356,10 +365,14 @@ def _http_status(error: BaseException) -> int | None:
 def _unless_missing(action: Callable[[], T]) -> T | None:
     try:
         return action()
-    except (FileNotFoundError, Refusal) as error:
-        if _http_status(error) not in (None, 404, 410):
+    except Exception as error:
+        if not _is_missing(error):
             raise
         return None
+
+
+def _is_missing(error: Exception) -> bool:
+    return isinstance(error, FileNotFoundError) or _http_status(error) in (404, 410)
 
 
 def _missing(url: str) -> DataError:
