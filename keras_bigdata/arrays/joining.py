@@ -12,13 +12,10 @@ from keras_bigdata.arrays.file_names import Finder
 from keras_bigdata.base.errors import DataError, listed
 from keras_bigdata.base.rows import Rows, at
 from keras_bigdata.formats.csv import ColumnShard
-from keras_bigdata.formats.frames import Frame
+from keras_bigdata.formats.frames import PROBES, Frame
 from keras_bigdata.formats.registry import data_suffixes
 from keras_bigdata.formats.shard import MemoryShard
 from keras_bigdata.formats.stack import StackShard
-
-#: This many cells show whether a DataFrame's column is about the files at all.
-_PROBES = 100
 
 
 def joined_on_file(primary: DiskArray, labels: DiskArray, rows: Rows | None = None) -> DiskArray | None:
@@ -76,11 +73,11 @@ def _lines_of_frame(frame: Frame, primary: DiskArray, samples: _Samples) -> "_Li
         return None
     finder, stated = Finder(list(dict.fromkeys(paths))), frame.file_column()
     fits = len(frame) == (len(samples) or len(primary))
-    step = max(len(frame) // _PROBES, 1) if fits else 1
+    step = max(len(frame) // PROBES, 1) if fits else 1
     columns = {
         name: _Lines([frame], frame.text(name))
         for name in frame.names
-        if (name == stated or _may_name_files(frame, name, bool(samples), fits))
+        if (name == stated or samples or _may_name_shards(frame, name))
         and any(finder.find(cell, frame.path).numbers for cell in frame.text(name, step))
     }
     # In step already, a file may come twice with two labels, as in a list of pairs.
@@ -94,7 +91,7 @@ def _lines_of_frame(frame: Frame, primary: DiskArray, samples: _Samples) -> "_Li
             if (samples and name in frame.index_names) or lines.cover(paths):
                 return lines
         elif name in deciding and lines.cover(paths):
-            if max(map(int, lines.cells)) > len(frame):
+            if max(map(int, filter(None, lines.cells))) > len(frame):
                 return lines
             warnings.warn(
                 f"The numbers in {name!r} of {frame.path} could be its old row numbers, or the names of the files "
@@ -103,6 +100,10 @@ def _lines_of_frame(frame: Frame, primary: DiskArray, samples: _Samples) -> "_Li
                 stacklevel=2,
             )
             return None
+    # One misspelt name must not leave every other label beside the wrong sample.
+    for name, lines in columns.items():
+        if samples and frame.holds_text(name) and lines.mostly_reorder(paths):
+            return lines
     if stated and samples and fits:
         warnings.warn(
             f"{stated!r} of {frame.path} has names such as {frame.text(stated)[0]!r}, and the samples have names "
@@ -112,10 +113,8 @@ def _lines_of_frame(frame: Frame, primary: DiskArray, samples: _Samples) -> "_Li
     return None
 
 
-def _may_name_files(frame: Frame, name: str, stacked: bool, fits: bool) -> bool:
+def _may_name_shards(frame: Frame, name: str) -> bool:
     """Whether a column that is not called `file` is worth a look."""
-    if stacked:
-        return fits or frame.holds_text(name)
     # A few shards, such as 0.npy and 1.npy, could share their stems with any column of categories.
     first = frame.text(name, len(frame))[0]
     return frame.holds_text(name) and (name in frame.index_names or first.lower().endswith(data_suffixes()))
@@ -142,6 +141,12 @@ class _Lines:
         """Whether each of `paths` has a line that names it alone."""
         numbers, named = self._named(paths)
         return {found[0] for found in named if len(found) == 1} == set(numbers)
+
+    def mostly_reorder(self, paths: list[str]) -> bool:
+        """Whether most of `paths` have a line, and some line names another path than the one in its place."""
+        numbers, named = self._named(paths)
+        most = 2 * len({found[0] for found in named if len(found) == 1}) > len(set(numbers))
+        return most and any(found and own not in found for own, found in zip(numbers, named, strict=False))
 
     def where(self, line: int) -> str:
         for table in self.tables:
@@ -188,7 +193,7 @@ def _of_samples(samples: _Samples, lines: _Lines, values: np.ndarray) -> list[in
                 "that sample out."
             )
         for line in own[1:]:
-            if not np.array_equal(values[line], values[own[0]]):
+            if not np.array_equal(values[line], values[own[0]], equal_nan=values.dtype.kind in "fc"):
                 raise DataError(
                     f"{lines.where(line)} gives {lines.cells[line]} the label {values[line]}, but "
                     f"{lines.where(own[0])} gives it {values[own[0]]}. Keep one line for each sample."

@@ -24,6 +24,10 @@ def clips(here):
     return kbd.open_array("d", stack=True)
 
 
+class Subclass(pd.DataFrame):
+    pass
+
+
 def column(**columns):
     return kbd.open_array(pd.DataFrame({**columns, "label": LABELS}), "label")
 
@@ -38,6 +42,10 @@ def column(**columns):
         lambda: pd.Series(LABELS, FILES),
         lambda: pd.Series([*LABELS, 9], [*FILES, "other.npy"]),
         lambda: pd.DataFrame({"a": LABELS}, FILES),
+        lambda: pd.Series([9, *LABELS], [None, *FILES]),
+        lambda: kbd.open_array(pd.DataFrame({"file": [None, *FILES], "label": [9, *LABELS]}), "label"),
+        lambda: Subclass({"a": LABELS}, FILES),
+        lambda: kbd.open_array(Subclass({"file": FILES, "label": LABELS}), "label"),
         lambda: pd.Series(LABELS, pd.MultiIndex.from_arrays([list("ppqq"), FILES])),
         lambda: kbd.open_array(pd.DataFrame({"label": LABELS}, FILES), "label"),
         lambda: kbd.open_array(pd.Series(LABELS, FILES).astype(str), astype="int8"),
@@ -62,6 +70,36 @@ def test_a_frame_that_leaves_doubt_is_refused(clips):
         kbd.Loader(clips, pd.Series(LABELS, [*FILES[:3], "other.npy"]))
     with pytest.raises(kbd.DataError, match=r"the Series, row 4 gives .* the label 7"):
         kbd.Loader(clips, pd.Series([*LABELS, 7], [*FILES, FILES[0]]))
+
+
+@pytest.mark.parametrize("wrong", ["typo.npy", None])
+def test_one_wrong_name_does_not_cancel_the_join(clips, wrong):
+    with pytest.raises(kbd.DataError, match=r"clip_2\.npy has no line in the DataFrame"):
+        kbd.Loader(clips, column(image=[wrong, *FILES[1:]]))
+
+
+def test_a_frame_in_the_order_of_the_files_may_lack_a_name(clips):
+    assert one_pass(clips, column(image=[None, *sorted(FILES)[1:]]))[1].tolist() == LABELS
+
+
+def test_a_missing_label_may_be_repeated(clips):
+    labels = pd.Series([np.nan, 0, 3, 1, np.nan], [*FILES, FILES[0]])
+    np.testing.assert_equal(one_pass(clips, labels)[1], [0, 1, np.nan, 3])
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        lambda: column(patient=np.add(LABELS, 100)),
+        lambda: column(file=np.add(LABELS, 100.0)),
+        lambda: pd.Series([3, 2, 1, 0], pd.RangeIndex(103, 99, -1)),
+        lambda: pd.Series([*LABELS, 9], np.add([*LABELS, np.nan], 100)),
+        lambda: column(age=[100, 102, 100, 101], id=np.add(LABELS, 100)),
+    ],
+)
+def test_numbered_files_are_joined(labels):
+    x = kbd.open_array([save(f"{100 + label}.npy", [label]) for label in range(4)], stack=True)
+    assert one_pass(x, labels())[1].tolist() == [0, 1, 2, 3]
 
 
 def test_numbers_are_names_unless_they_may_be_row_numbers():
