@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Iterator, KeysView, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -13,11 +14,11 @@ from keras_bigdata.base.errors import DataError, listed
 from keras_bigdata.formats.array_like import ArrayLike
 from keras_bigdata.formats.container import StoredArray
 from keras_bigdata.formats.dtypes import as_dtype
-from keras_bigdata.formats.frames import with_frame
+from keras_bigdata.formats.frames import is_frame, with_frame
 from keras_bigdata.formats.hdf5.live import live_array, live_member
 from keras_bigdata.formats.mapped import numpy_array
 from keras_bigdata.formats.registry import data_suffixes
-from keras_bigdata.storage.locations import is_file, is_folder
+from keras_bigdata.storage.locations import is_file, is_folder, natural_key
 from keras_bigdata.storage.remote.redaction import is_url
 
 
@@ -42,7 +43,7 @@ def _stored_array(source: Any, decode: bool) -> StoredArray:
         return live_array(source)
     if isinstance(source, list | tuple | range):
         source = _from_list(source)
-    elif library in ("pandas", "polars"):
+    elif is_frame(source):
         source = source.to_numpy()
     elif hasattr(source, "detach") and hasattr(source, "cpu"):
         source = _from_torch(source.detach().cpu())
@@ -111,6 +112,28 @@ def ragged_rows(values: Sequence[Any]) -> np.ndarray:
     for place, row in enumerate(rows):
         rows[place] = row.astype(dtype)
     return rows
+
+
+def sorted_paths(paths: list[Any], source: Any) -> list[Any]:
+    """The `paths` that a set or an iterator gave, by name. Labels may be waiting in the order that it had."""
+    by_name = sorted(paths, key=lambda path: natural_key(os.fspath(path)))
+    if by_name != paths and _has_chosen_order(source, paths[0]):
+        warnings.warn(
+            f"The files of this {type(source).__name__} are sorted by name, so {by_name[0]} comes first. To keep "
+            "their order, as labels in a list or an array need, pass a list. If any order will do, pass a set.",
+            stacklevel=2,
+        )
+    return by_name
+
+
+def _has_chosen_order(source: Any, first: Any) -> bool:
+    """Unlike a folder's listing, which is a named generator, or from Python 3.13 a map that gives Paths."""
+    return (
+        isinstance(source, KeysView)
+        or hasattr(source, "__length_hint__")
+        or getattr(source, "__name__", "") == "<genexpr>"
+        or (isinstance(source, map) and isinstance(first, str))
+    )
 
 
 def are_labels(words: Sequence[Any]) -> bool:

@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from itertools import chain
 from typing import Any
 
@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from keras_bigdata.arrays.concatenation import cast_dtype, concatenate, of_stacks, recast
 from keras_bigdata.arrays.disk_array import DiskArray
 from keras_bigdata.arrays.layout import Layout
-from keras_bigdata.arrays.objects import are_labels, pick_object
+from keras_bigdata.arrays.objects import are_labels, pick_object, sorted_paths
 from keras_bigdata.arrays.request import KeyOpener, Request, known_keys
 from keras_bigdata.base.errors import DataError
 from keras_bigdata.formats.container import StoredArray
@@ -121,7 +121,7 @@ def as_paths(source: Any, stack: bool = False) -> Any:
                 return source
             paths.append(item)
         # Sets, Path.glob and iterdir give their files in an order that depends on chance or on the disk.
-        return sorted(paths, key=lambda path: natural_key(os.fspath(path)))
+        return sorted_paths(paths, source)
     if stack and hasattr(source, "tolist") and source.ndim == 1 and source.dtype.kind in "OU":
         return source.tolist()
     return source

@@ -57,6 +57,23 @@ def test_collections_with_no_order_of_their_own_are_sorted(here):
     assert values(tuple(paths)) == values(np.array(paths), stack=True) == [3, 20, 1]
 
 
+@pytest.mark.parametrize(
+    "given",
+    [
+        iter,
+        lambda paths: map(str, paths),
+        lambda paths: (path for path in paths),
+        lambda p: dict.fromkeys(p).keys(),
+    ],
+)
+def test_an_iterator_whose_own_order_is_lost_gets_a_warning(given):
+    paths = [save(f"{number}.npy", [number]) for number in (3, 20, 1)]
+    with pytest.warns(UserWarning, match=r"1\.npy comes first.*pass a list"):
+        assert values(given(paths)) == [1, 3, 20]
+    assert values(list(given(paths))) == [3, 20, 1]
+    assert values(set(given(paths))) == values(given([paths[2], *paths[:2]])) == [1, 3, 20]
+
+
 def test_the_home_folder(here, monkeypatch):
     monkeypatch.setenv("HOME", str(here))
     save("d/a.npy", [1])
