@@ -72,7 +72,10 @@ class StackShard(Shard):
         if self._is_uneven or not self.sample_shape:
             return self
         element = self.sample_dtype if dtype is None else dtype
-        return self._with(sample_dtype=element, shape=(len(self),), dtype=np.dtype(object), _is_uneven=True)
+        casts = self._casts or element != self.sample_dtype
+        return self._with(
+            sample_dtype=element, shape=(len(self),), dtype=np.dtype(object), _is_uneven=True, _casts=casts
+        )
 
     def as_stored(self) -> Shard:
         if self._packed_dtype is None:

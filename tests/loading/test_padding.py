@@ -106,3 +106,11 @@ def test_a_column_of_lists_is_padded():
     assert x.dtype == np.int64 and x.tolist() == [[4, 5, -1, -1], [-1] * 4, [6, 7, 8, -1]]
     with pytest.raises(kbd.DataError, match="row 2 has length 3"):
         kbd.Loader(tokens, shuffle=False, pad_to=2)[0]
+
+
+def test_a_stack_that_is_narrowed_after_opening_is_padded(tmp_path):
+    for length in (1, 2):
+        np.save(tmp_path / f"{length}.npy", np.full(length, length, "float64"))
+    narrow = kbd.open_array(kbd.open_array(tmp_path, stack=True), astype="float32")
+    (x,) = kbd.Loader(narrow, pad_to="longest", shuffle=False)[0]
+    assert x.dtype == np.float32 and x.tolist() == [[1, 0], [2, 2]]
