@@ -12,8 +12,13 @@ _WEB_PAGE = re.compile(
 )
 _UNPACK = "Unpack it first."
 _TO_NPY = "Load it with its own library and save it as .npy or HDF5."
-#: The arrays that a sparse matrix is saved as: CSR or CSC by scipy, AnnData and 10x; COO by scipy; and by MATLAB.
-SPARSE_PARTS = (("data", "indices", "indptr"), ("data", "row", "col", "format"), ("data", "ir", "jc"))
+#: The arrays that a sparse matrix is saved as: CSR or CSC by scipy, AnnData and 10x; COO, DIA; and by MATLAB.
+SPARSE_PARTS = (
+    ("data", "indices", "indptr"),
+    ("data", "row", "col", "format"),
+    ("data", "offsets", "format", "shape"),
+    ("data", "ir", "jc"),
+)
 _OTHER_FORMATS = (
     (b"\x1f\x8b\x08", "a gzip archive", _UNPACK),
     (b"BZh91AY", "a bzip2 archive", _UNPACK),

@@ -71,6 +71,8 @@ class _Described(Container):
             (*RawFormat.suffixes, *npy.NpyFormat.suffixes)
         ):
             warn_of_other_header(self._file)
+            if found.dtype.kind == "f":
+                _refuse_text(self._file)
         return {"": found}[key]
 
 

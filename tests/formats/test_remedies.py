@@ -68,6 +68,9 @@ def test_advice_on_raw_files():
         written("c.dat", bytes(24) + X.tobytes()), {**raw, "shape": X.shape}, "offset=24", {"offset": 24}, X
     )
     follow(written("a.txt", b"1 2\n"), {}, "np.loadtxt", {"dtype": "uint8"}, list(b"1 2\n"))
+    follow(
+        "a.txt", {"dtype": "float32"}, "np.loadtxt", {"source": np.loadtxt("a.txt"), "dtype": None}, [1, 2]
+    )
 
 
 def test_advice_on_arguments():
@@ -156,6 +159,10 @@ def test_advice_to_unpack_or_save_again():
         "True\nFalse\nFalse\n",
         "5.1,3.5,setosa\n4.9,3.0,setosa\n7.0,3.2,versicolor\n",
         "a.npy,cat\nb.npy,dog\n",
+        "a.tif,0\nb.tif,1\n",
+        "img9,0\nimg10,1\n",
+        "img1,cat\nimg2,dog\nimg3,cat\n",
+        "2020-01-01,1.5\n2020-01-02,2.5\n",
     ],
 )
 def test_the_first_sample_of_a_table_is_never_its_header(text):
@@ -164,6 +171,7 @@ def test_the_first_sample_of_a_table_is_never_its_header(text):
 
 def test_numbers_may_name_columns_beside_a_word():
     assert kbd.open_array(written("a.csv", b"kind,400.5,401\na,1,2\nb,3,4\n"), "401")[:].tolist() == [2, 4]
+    assert kbd.open_array(written("b.csv", b"x1,kind\nx2,a\nx3,b\n"), "kind")[:].tolist() == ["a", "b"]
 
 
 @pytest.mark.parametrize(
@@ -213,7 +221,7 @@ def test_every_sparse_format_gives_dense_batches(kind, family):
 
 def test_the_parts_of_a_sparse_matrix_are_never_samples():
     matrix = scipy.sparse.csr_matrix(np.eye(4))
-    for saved in matrix, matrix.tocoo():
+    for saved in matrix, matrix.tocoo(), matrix.todia():
         scipy.sparse.save_npz("a.npz", saved)
         follow("a.npz", {}, "load_npz", {"source": scipy.sparse.load_npz("a.npz")}, np.eye(4))
     hdf5("a.h5ad", {f"X/{name}": getattr(matrix, name) for name in ("data", "indices", "indptr")})

@@ -194,9 +194,18 @@ def _is_sample(cells: list[str], below: list[list[str]]) -> bool:
     pairs = [(cell, column) for cell, column in zip(cells, columns, strict=True) if cell]
     if any(_is_file_name(cell) and column and all(map(_is_file_name, column)) for cell, column in pairs):
         return True
+    serial = [cell for cell, column in pairs if _is_serial(cell, column)]
     # Years or wavelengths can name columns, but then some other name is a word that its column never holds.
-    repeated = all(_is_datum(cell) or is_missing(cell) or cell in column for cell, column in pairs)
-    return repeated and any(map(_is_datum, cells))
+    repeated = all(
+        _is_datum(cell) or is_missing(cell) or cell in (*column, *serial) for cell, column in pairs
+    )
+    return repeated and (bool(serial) or any(map(_is_datum, cells)))
+
+
+def _is_serial(cell: str, column: list[str]) -> bool:
+    """Whether the column's cells differ from this one only in their digits, as ids and dates do, or their stem."""
+    forms = {re.sub(r".+(?=\.[a-z]\w{1,3}$)|\d+", "0", each) for each in (cell, *column)}
+    return bool(column) and len(forms) == 1 and "0" in forms.pop()
 
 
 def _is_datum(cell: str) -> bool:
