@@ -38,7 +38,8 @@ View = TypeVar("View")
 _WEIGH_PIXELS = (
     "For a class at each pixel or step, use sample weights in place of class_weight=: take "
     "`counts = sum(np.bincount(y.ravel(), minlength=classes) for x, y in loader)`, then train on "
-    "`loader.with_options(transform=lambda x, y: (x, y, counts.mean() / counts[y]))`."
+    "`loader.with_options(transform=lambda x, y: (x, y, counts.mean() / counts[y]))`. "
+    "If the labels are one-hot, count and index with y.argmax(-1)."
 )
 
 

@@ -58,7 +58,7 @@ def test_each_of_several_outputs_is_weighed_by_its_own_classes():
 def test_the_error_for_masks_names_a_way_that_works():
     x, y = probabilities(8, 4, 4), RNG.choice(3, (8, 4, 4), p=[0.8, 0.15, 0.05])
     names = {"np": np, "classes": 3, "loader": kbd.ArraySequence(x, y, batch_size=4)}
-    with pytest.raises(kbd.DataError, match="sample weights") as caught:
+    with pytest.raises(kbd.DataError, match=r"sample weights.*y\.argmax\(-1\)") as caught:
         names["loader"].class_weights()
     counting, weighing = re.findall("`(.+?)`", str(caught.value))
     exec(counting, names)
