@@ -1,13 +1,12 @@
 """Arrays of other libraries, whose word on their dtype is not taken: netCDF4 and nibabel scale as they slice."""
 
 import numbers
-import os
-import threading
 from typing import Any
 
 import numpy as np
 
 from keras_bigdata.base.errors import DataError
+from keras_bigdata.base.forks import Lock
 from keras_bigdata.formats.container import StoredArray
 from keras_bigdata.formats.dtypes import holds
 from keras_bigdata.formats.shard import Shard
@@ -78,7 +77,7 @@ class _Rows(SlicedShard):
 class _Sliced:
     """Gives numpy arrays, one call at a time: PyTables and netCDF4 crash when two threads enter them."""
 
-    turn = threading.RLock()
+    _lock = Lock()
 
     def __init__(self, source: Any, decode: bool) -> None:
         self.source, self.decode = source, decode
@@ -88,7 +87,7 @@ class _Sliced:
     def __getitem__(self, index: Any) -> np.ndarray:
         if self._thread_safe:
             return self._read(index)
-        with self.turn:
+        with self._lock:
             return self._read_stored(index) if self._is_netcdf and not self.decode else self._read(index)
 
     def _read(self, index: Any) -> np.ndarray:
@@ -113,7 +112,3 @@ class _Sliced:
         finally:
             variable.set_auto_mask(mask)
             variable.set_auto_scale(scale)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: setattr(_Sliced, "turn", threading.RLock()))
