@@ -28,6 +28,7 @@ bench: $(VENV)/bench.stamp
 	$(BIN)/python -m benchmarks.reading --fit torch --torch-threads 1
 	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.remote
 	$(BIN)/python benchmarks/bridges.py
 	$(BIN)/python benchmarks/images.py
 	$(BIN)/python benchmarks/series.py
@@ -52,7 +53,7 @@ $(VENV)/test.stamp: $(SETUP) | $(BIN)/python
 	touch $@
 
 $(VENV)/bench.stamp: $(VENV)/test.stamp
-	$(BIN)/python -m pip install -q -e ".[bench]"
+	$(BIN)/python -m pip install -q torch==2.13.0 -e ".[bench,s3]"
 	touch $@
 
 $(VENV)/oldest: | $(BIN)/python

@@ -50,7 +50,9 @@ class _Handler(BaseHTTPRequestHandler):
     def answer(self):
         server, url = self.server, urlsplit(self.path)
         self.query, name = dict(parse_qsl(url.query, keep_blank_values=True)), unquote(url.path).strip("/")
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = self.rfile.read(size := int(self.headers.get("Content-Length", 0)))
+        if len(body) < size:
+            raise ConnectionResetError
         with server.lock:
             if "counts" in self.query:
                 counts, server.counts = server.counts, Counter()

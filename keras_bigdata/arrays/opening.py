@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from itertools import chain
 from typing import Any
 
@@ -22,7 +22,7 @@ from keras_bigdata.formats.shard import Shard
 from keras_bigdata.formats.stack import StackShard
 from keras_bigdata.storage.access import accessing
 from keras_bigdata.storage.concurrency import concurrently
-from keras_bigdata.storage.locations import concurrency_of, is_folder, is_path, natural_key, open_source
+from keras_bigdata.storage.locations import concurrency_of, is_folder, is_path, open_source
 from keras_bigdata.storage.source import ByteSource
 
 

@@ -25,6 +25,7 @@ def server(running, tmp_path, monkeypatch):
     running.counts.clear()
     (running.root / "bucket").mkdir(parents=True)
     monkeypatch.setattr(stores, "PAUSES_S", (0.0,) * len(stores.PAUSES_S))
+    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
     monkeypatch.setattr(stores, "_stores", {})
     monkeypatch.setattr(http, "SILENCE_S", 30)
     return running

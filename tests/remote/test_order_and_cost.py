@@ -70,8 +70,10 @@ def test_a_scattered_chunk_table_is_fetched_side_by_side(web, server):
 
 def test_file_order_takes_few_requests(web, server):
     save_npy(web.folder, X)
-    assert one_pass(kbd.Loader(web.url, shuffle=False, memory="16MB"), X) == list(range(len(X)))
-    assert server.counts["GET"] <= 4 + len(X) // 32 + 4
+    loader = kbd.Loader(web.url, shuffle=False, memory="16MB")
+    server.counts.clear()
+    assert one_pass(loader, X) == list(range(len(X)))
+    assert server.counts["GET"] <= len(loader) + 4
 
 
 @pytest.mark.parametrize("start_remotely", [True, False])

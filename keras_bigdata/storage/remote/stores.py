@@ -26,16 +26,7 @@ _PATIENCE_S, _FIRST_PATIENCE_S = 20.0, 4.0
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs",
              "abfss": "adlfs", "hf": "huggingface_hub", "http": "aiohttp", "https": "aiohttp"}  # fmt: skip
 #: The fields in which the stores give a file's version, the most telling first.
-_VERSION_FIELDS = (
-    "generation",
-    "etag",
-    "blob_id",
-    "sha",
-    "mtime",
-    "last_modified",
-    "lastmodified",
-    "created",
-)
+_VERSION_FIELDS = ("generation", "etag", "blob_id", "sha", "mtime", "last_modified", "lastmodified")
 _SIGNED_S = 3600
 
 
