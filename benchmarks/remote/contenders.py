@@ -25,6 +25,8 @@ def loader_of(data, endpoint=None, **options):
     """On the default settings. With no endpoint, it reads the local files."""
     if data.kind == "raw":
         options |= {"dtype": data.dtype, "shape": (-1, *data.shape)}
+    if data.kind == "hdf5":
+        options["key"] = "x"
     if endpoint:
         options["storage_options"] = keys(endpoint)
     x = kbd.open_array(f"s3://{data.name}/part_*" if endpoint else ROOT / data.name, **options)

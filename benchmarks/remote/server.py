@@ -21,7 +21,7 @@ _CODES = {403: "AccessDenied", 404: "NoSuchKey", 416: "InvalidRange", 429: "Slow
 
 
 class Server(ThreadingHTTPServer):
-    """`faults` are dealt to the next requests: an HTTP status, "drop", "stall", or "cut" for half a body."""
+    """`faults` are dealt to the next requests: a status, a URL to go to, "drop", "stall", or "cut" (half a body)."""
 
     request_queue_size = 512
 
@@ -68,6 +68,8 @@ class _Handler(BaseHTTPRequestHandler):
             server.in_flight -= 1
         if self.fault in ("drop", "stall"):
             self.close_connection = True
+        elif str(self.fault).startswith("http"):
+            self.text(302, "", Location=self.fault)
         elif isinstance(self.fault, int) or ".." in Path(name).parts:
             self.refuse(self.fault or 403)
         else:

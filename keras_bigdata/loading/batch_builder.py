@@ -68,8 +68,9 @@ class BatchBuilder:
         if options.augment is not None or options.transform is not None:
             self.functions = Functions(options.augment, options.transform)
         count = options.workers
-        readers = max(min(cores(), _MOST_READERS), count or 2, columns.concurrency)
-        self.readers = WorkerPool(0 if count == 0 else readers)
+        #: The readers that can work at once. Any more are there to wait for a distant store.
+        self.copying_readers = max(min(cores(), _MOST_READERS), count or 2)
+        self.readers = WorkerPool(0 if count == 0 else max(self.copying_readers, columns.concurrency))
         remote = self.functions if options.use_multiprocessing else None
         self.workers = WorkerPool(1 if count is None else count, remote)
         self._warm_up: WarmUp | None = None

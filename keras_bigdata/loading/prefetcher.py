@@ -16,6 +16,8 @@ _GROUP_BYTES = 4 << 20
 _GROUP_ROWS = 16384
 _GROUP_BATCHES = 512
 _SPARE_BYTES = 32 << 20
+#: Large batches of this many bytes in all keep every connection to a distant store busy.
+_FETCHED_BYTES = 256 << 20
 # What a queued batch costs besides its values: an array object for each leaf, and the numbers of its rows.
 _LEAF_BYTES = 200
 _ROW_BYTES = 48
@@ -69,7 +71,7 @@ class Prefetcher:
             builder.cache.batch_buffers.capacity // (cost + (builder.transformed_bytes or 0)) - 2, 2
         )
         allowed = min(allowed, builder.options.max_queue_size or allowed) if builder.readers.count else 1
-        slots = 2 * max(builder.readers.count, 1)
+        slots = 2 * max(self._busy_readers(), 1)
         wanted = min(_GROUP_BYTES // builder.batch_bytes, _GROUP_ROWS // size, _GROUP_BATCHES)
         self._largest_group = max(
             min(max(wanted, builder.cache.budget.block_rows // size), allowed // (slots + 2)), 1
@@ -82,6 +84,13 @@ class Prefetcher:
         self._transform_depth = min(
             max(workers, 1) if builder.transformed_bytes is None else 2 * workers + 1, allowed
         )
+
+    def _busy_readers(self) -> int:
+        """How many groups are worth reading at once. A group makes its own requests side by side."""
+        builder = self.builder
+        if self._windows is not None and builder.cache.budget.windowed:
+            return min(builder.readers.count, builder.copying_readers)
+        return min(builder.readers.count, max(_FETCHED_BYTES // builder.batch_bytes, builder.copying_readers))
 
     def next(self, remaining: int) -> Batch:
         """The batch at `offset`. The user's functions run on no more than `remaining` batches from here.

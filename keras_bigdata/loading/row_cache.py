@@ -225,7 +225,8 @@ class RowCache:
                 window, rows = {}, int((stops - starts).sum())
                 for layout in filter(layouts.__contains__, self.budget.windowed):
                     segments = max(rows * layout.row_bytes // _WINDOW_SEGMENT_BYTES, 8)
-                    ranges = max(len(starts) // segments, 1)
+                    # Each range of a remote array is a request of its own, so a batch need wait only for its own.
+                    ranges = 1 if layout.read_size else max(len(starts) // segments, 1)
                     window[layout] = RowBuffer(layout, starts, stops, ranges, self._window_pool)
                 self._windows[key] = window
             return self._windows[key]

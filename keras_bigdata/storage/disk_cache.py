@@ -83,7 +83,7 @@ class DiskCache:
         """The count of bytes, which nobody else changes during the block."""
         with _lock:
             os.makedirs(self._entries, exist_ok=True)
-            with open(os.path.join(self._entries, "bytes"), "a+b", buffering=0) as file:
+            with open(os.path.join(self._entries, "bytes"), "r+b", buffering=0, opener=_creating) as file:
                 _wait_for_lock(file)
                 counter = Counter(file)
                 if counter.is_lost:
@@ -154,8 +154,14 @@ class Counter:
 
     def set(self, count: int) -> None:
         self.bytes = max(count, 0)
-        self._file.truncate(0)
+        if self.is_lost:
+            self._file.truncate(0)
+        self._file.seek(0)
         self._file.write(self.bytes.to_bytes(_COUNTER_BYTES, "little"))
+
+
+def _creating(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_CREAT, 0o666)
 
 
 def _digest(text: str) -> str:

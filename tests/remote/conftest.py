@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.remote.server import Server
-from keras_bigdata.storage.remote import http, stores
+from keras_bigdata.storage.remote import connections, stores
 
 
 @pytest.fixture(scope="session")
@@ -27,7 +27,7 @@ def server(running, tmp_path, monkeypatch):
     monkeypatch.setattr(stores, "PAUSES_S", (0.0,) * len(stores.PAUSES_S))
     monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
     monkeypatch.setattr(stores, "_stores", {})
-    monkeypatch.setattr(http, "SILENCE_S", 30)
+    monkeypatch.setattr(connections, "SILENCE_S", 30)
     return running
 
 

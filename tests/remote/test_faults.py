@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import keras_bigdata as kbd
-from keras_bigdata.storage.remote import http
+from keras_bigdata.storage.remote import connections
 from tests.remote.data import one_pass, rows_of, save_hdf5, save_npy
 
 X = rows_of(256, 64)
@@ -31,7 +31,7 @@ def test_a_passing_fault_leaves_the_batches_as_they_were(bucket, server, fault):
 def test_a_request_that_gets_no_answer_is_made_again(web, server, monkeypatch):
     np.save(web.folder / "x.npy", X)
     array = kbd.open_array(f"{web.url}/x.npy")
-    monkeypatch.setattr(http, "SILENCE_S", 0.3)
+    monkeypatch.setattr(connections, "SILENCE_S", 0.3)
     server.faults.append("stall")
     np.testing.assert_array_equal(array[:], X)
 

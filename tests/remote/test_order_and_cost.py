@@ -56,6 +56,17 @@ def test_many_requests_are_in_flight(web, server, workers):
     assert server.most_in_flight >= 8
 
 
+def test_files_are_listed_side_by_side_when_no_key_is_given(web, server):
+    for number in range(16):
+        with h5py.File(web.folder / f"{number}.h5", "w") as file:
+            file.create_dataset("x", data=X[:64], chunks=(8, 1024), compression="gzip")
+    in_turn = []
+    server.judge = lambda *request: in_turn.append(not server.in_flight)
+    server.latency = 0.1
+    kbd.open_array(web.url)
+    assert sum(in_turn) < 12
+
+
 def test_a_scattered_chunk_table_is_fetched_side_by_side(web, server):
     x = rows_of(3000, 64)
     with h5py.File(web.folder / "a.h5", "w") as file:

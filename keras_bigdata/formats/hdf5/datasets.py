@@ -78,6 +78,7 @@ class Listing(Container):
 
     def walk(self) -> Iterator[str]:
         """The keys as they are found. Each costs a read, so a message should take only the first few."""
+        prefetch_metadata(self.file, "")
         seen, groups = set(), [""]
         for group in groups:
             file, name, _ = resolve(self.file, group)

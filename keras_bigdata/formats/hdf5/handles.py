@@ -13,6 +13,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from typing import Any
 
 from keras_bigdata.base.errors import DataError
@@ -92,6 +93,7 @@ def prefetch_metadata(file: ByteSource, key: str) -> None:
     """Fetch what HDF5 will read to open `key` of a remote file, without holding up the threads on other files.
 
     Each trial gets as far as the bytes at hand allow. What it missed is then fetched outside the lock.
+    With no key, it fetches what the listing of a small file needs.
     """
     import h5py
 
@@ -99,12 +101,12 @@ def prefetch_metadata(file: ByteSource, key: str) -> None:
         stream = MetadataStream(file, wait=False)
         # Any real fault is met again, and reported, when the file is opened in earnest.
         with turn(), suppress(Exception), h5py.File(stream, "r") as root:
-            if isinstance(root.get(encoded(key or "/"), getlink=True), h5py.ExternalLink):
-                return
-            node = root[encoded(key or "/")]
-            list(node.attrs)
-            if isinstance(node, h5py.Dataset) and not node.is_virtual and node.chunks:
-                node.id.get_num_chunks()
+            for name in [key] if key else islice(root, _MAX_DATASETS):
+                if not isinstance(root.get(encoded(name), getlink=True), h5py.ExternalLink):
+                    node = root[encoded(name)]
+                    list(node.attrs)
+                    if key and isinstance(node, h5py.Dataset) and not node.is_virtual and node.chunks:
+                        node.id.get_num_chunks()
         if not stream.missed:
             return
         stream.fetch(stream.missed)

@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_bigdata.base.errors import DataError
 from keras_bigdata.storage.concurrency import concurrently
-from keras_bigdata.storage.remote.http import CONNECTIONS
+from keras_bigdata.storage.remote.connections import CONNECTIONS
 from keras_bigdata.storage.remote.redaction import unsigned
 from keras_bigdata.storage.remote.urls import Url
 from keras_bigdata.storage.source import ByteSource, bytes_of
@@ -78,6 +78,8 @@ class RemoteFile(ByteSource):
 
 def _requests(starts: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
     """Ranges that are read back to back, as the ranges of each request."""
+    if len(starts) == 1 and 0 < sizes[0] <= 2 * _REQUEST_BYTES:
+        return [np.array([[starts[0], sizes[0], 0]])]
     parts = -(-sizes // (2 * _REQUEST_BYTES))
     if not parts.any():
         return []

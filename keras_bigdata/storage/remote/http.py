@@ -5,18 +5,11 @@ was replaced, costs no download.
 """
 
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, NamedTuple
-from urllib.parse import unquote, urlsplit
+from collections.abc import Mapping
+from http.client import HTTPResponse
+from typing import NamedTuple
 
-from keras_bigdata.base.errors import require
-from keras_bigdata.base.forks import after_fork
-
-CONNECT_S, SILENCE_S = 5.0, 10.0
-#: The most requests that a process has in flight.
-CONNECTIONS = 64
-_STEP_BYTES = 1 << 18
+from keras_bigdata.storage.remote.connections import request
 
 
 class Status(NamedTuple):
@@ -47,51 +40,14 @@ class Replaced(Exception):
     """The file is not the one that was opened."""
 
 
-class _Connections:
-    def __init__(self) -> None:
-        self._after_fork()
-        after_fork(self)
-
-    def _after_fork(self) -> None:
-        # A connection that two processes read from would give each the other's bytes.
-        self._pool: Any = None
-
-    @contextmanager
-    def request(self, method: str, url: str, headers: Mapping[str, str]) -> Iterator[Any]:
-        urllib3 = require("urllib3", extra="remote", purpose="Reading from a URL")
-        if self._pool is None:
-            retries = urllib3.Retry(
-                None, connect=0, read=0, status=0, other=0, redirect=10, respect_retry_after_header=False
-            )
-            self._pool = urllib3.PoolManager(maxsize=CONNECTIONS, block=True, retries=retries)
-        if "@" in (parts := urlsplit(url)).netloc:
-            login = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}"
-            headers = {**urllib3.make_headers(basic_auth=login), **headers}
-        timeout = urllib3.Timeout(connect=CONNECT_S, read=SILENCE_S)
-        answer = self._pool.urlopen(
-            method, url, headers=headers, preload_content=False, decode_content=False, timeout=timeout
-        )
-        try:
-            yield answer
-        finally:
-            if answer.length_remaining == 0:
-                answer.drain_conn()
-            else:
-                answer.close()
-            answer.release_conn()
-
-
-_connections = _Connections()
-
-
 def status_of(url: str, headers: Mapping[str, str]) -> Status:
-    with _connections.request("HEAD", url, headers) as answer:
+    with request("HEAD", url, headers) as answer:
         if answer.status == 200 and "content-length" in answer.headers:
             return _status(answer, int(answer.headers["content-length"]))
         if answer.status in (404, 429) or answer.status > 501:
             raise Refusal(answer.status, answer.reason)
     # A URL that is signed for GET is refused any other method.
-    with _connections.request("GET", url, {**headers, "Range": "bytes=0-0"}) as answer:
+    with request("GET", url, {**headers, "Range": "bytes=0-0"}) as answer:
         if answer.status == 416:
             return _status(answer, 0)
         if answer.status == 200 and _is_page(answer):
@@ -104,36 +60,36 @@ def read(
 ) -> None:
     """Fill `view` from `offset` on, if the file is still as `expected`."""
     wanted = f"bytes={offset}-{offset + view.nbytes - 1}"
-    with _connections.request("GET", url, {**headers, "Range": wanted}) as answer:
+    with request("GET", url, {**headers, "Range": wanted}) as answer:
         start, size = _range_of(answer)
         if expected is not None and _status(answer, size).differs_from(expected):
             raise Replaced
-        if start != offset or answer.length_remaining not in (None, view.nbytes):
+        if start != offset or answer.length not in (None, view.nbytes):
             raise RangeIgnored
         if answer.status == 200 and size != view.nbytes:
             raise RangeIgnored
         while view.nbytes:
-            if not (count := answer.readinto(view[:_STEP_BYTES])):
+            if not (count := answer.readinto(view)):
                 raise ConnectionResetError("the answer was cut short")
             view = view[count:]
 
 
-def _range_of(answer: Any) -> tuple[int, int]:
+def _range_of(answer: HTTPResponse) -> tuple[int, int]:
     """Where the body starts, and the size of the whole file."""
     if answer.status >= 300:
         raise Refusal(answer.status, answer.reason)
     if found := re.fullmatch(r"bytes (\d+)-\d+/(\d+)", answer.headers.get("content-range", "")):
         return int(found[1]), int(found[2])
-    if answer.status != 200 or answer.length_remaining is None:
+    if answer.status != 200 or answer.length is None:
         raise RangeIgnored
-    return 0, answer.length_remaining
+    return 0, answer.length
 
 
-def _is_page(answer: Any) -> bool:
+def _is_page(answer: HTTPResponse) -> bool:
     return answer.headers.get("content-type", "").startswith("text/html")
 
 
-def _status(answer: Any, size: int) -> Status:
+def _status(answer: HTTPResponse, size: int) -> Status:
     fields = (
         (name, answer.headers[name].strip('"'))
         for name in ("etag", "last-modified")

@@ -12,7 +12,7 @@ from urllib.request import getproxies, proxy_bypass
 
 from keras_bigdata.base.errors import DataError, require
 from keras_bigdata.base.forks import Lock, after_fork
-from keras_bigdata.storage.remote import http
+from keras_bigdata.storage.remote import connections, http
 from keras_bigdata.storage.remote.http import RangeIgnored, Replaced, Status
 from keras_bigdata.storage.remote.redaction import is_web, origin_of, redacted, scrubbed
 from keras_bigdata.storage.retries import ReadFault, retrying
@@ -201,7 +201,7 @@ class WebStore(Store):
 
     def _client_options(self) -> dict[str, Any]:
         timeout = _package("aiohttp", self.origin).ClientTimeout(
-            sock_connect=http.CONNECT_S, sock_read=http.SILENCE_S
+            sock_connect=connections.CONNECT_S, sock_read=connections.SILENCE_S
         )
         client = {"timeout": timeout, **self._others.get("client_kwargs", {})}
         return {**self._others, "client_kwargs": client, "headers": self._headers}
@@ -261,7 +261,7 @@ class S3Store(Store):
 
     def _client_options(self) -> dict[str, Any]:
         # With botocore's retries inside ours, a host that is down would take minutes to report.
-        config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": http.CONNECTIONS}
+        config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": connections.CONNECTIONS}
         if not self.options.get("anon"):
             config["signature_version"] = "s3v4"
         return {**self.options, "config_kwargs": {**config, **(self.options.get("config_kwargs") or {})}}
