@@ -21,6 +21,8 @@ class Data:
     dtype: str
     batch_size: int
     chunks: object = None
+    #: Whether the files are links to the first, and so take no room.
+    linked: bool = False
 
     @property
     def rows(self):
@@ -52,7 +54,7 @@ class Data:
         first, *others = self.paths
         self._write(first, values)
         for path in others:
-            shutil.copyfile(first, path)
+            (os.link if self.linked else shutil.copyfile)(first, path)
         os.sync()
         done.touch()
         return self

@@ -6,7 +6,6 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import urllib.request
 import warnings
 
@@ -19,7 +18,7 @@ CASES = {
     "gzip-64": Data("remote-gzip-64", "hdf5", 100, 1664, IMAGE, "uint8", 64, (64, *IMAGE)),
     "gzip-1": Data("remote-gzip-1", "hdf5", 100, 1664, IMAGE, "uint8", 64, (1, *IMAGE)),
     "video": Data("remote-video", "raw", 4, 112, CLIP, "uint8", 8),
-    "npy-1000": Data("remote-npy-1000", "npy", 1000, 1664, IMAGE, "uint8", 64),
+    "npy-1000": Data("remote-npy-1000", "npy", 1000, 1664, IMAGE, "uint8", 64, linked=True),
 }
 FIGURES = ("rate", "first", "rss", "bytes", "GET")
 
@@ -44,7 +43,7 @@ def medians(runs, rounds, endpoint):
     }
 
 
-def runs_of(name, data, endpoint, cache):
+def runs_of(name, data, endpoint):
     runs = {"ours": (contenders.ours, data, endpoint)}
     if name == "npy-1000":
         return runs
@@ -55,8 +54,9 @@ def runs_of(name, data, endpoint, cache):
             runs[f"LitData, {workers} workers"] = contenders.litdata_workers, data, endpoint, workers
     return runs | {
         "limit": (contenders.limit, data, endpoint),
-        "pass 2, cached": (contenders.second_pass, data, endpoint, cache, lambda: counts(endpoint)),
-        "pass 2, local": (contenders.second_pass, data, None, None, lambda: None),
+        "pass 1, cached": (contenders.cached_pass, data, endpoint, 1, lambda: None),
+        "pass 2, cached": (contenders.cached_pass, data, endpoint, 2, lambda: counts(endpoint)),
+        "pass 2, local": (contenders.second_local_pass, data),
     }
 
 
@@ -104,10 +104,9 @@ def main():
             for name in arguments.cases or CASES:
                 data = CASES[name].build()
                 data.warm()
-                with tempfile.TemporaryDirectory(dir=ROOT) as cache:
-                    runs = runs_of(name, data, endpoint, cache)
-                    runs = {each: run for each, run in runs.items() if each.startswith(tuple(arguments.only))}
-                    report(name, data, medians(runs, arguments.rounds, endpoint), endpoint)
+                runs = runs_of(name, data, endpoint)
+                runs = {each: run for each, run in runs.items() if each.startswith(tuple(arguments.only))}
+                report(name, data, medians(runs, arguments.rounds, endpoint), endpoint)
         finally:
             server.kill()
 

@@ -1,7 +1,6 @@
 """Each contender reads one dataset from the server at `endpoint`, and returns its rate in samples a second."""
 
 import os
-import shutil
 import tempfile
 import time
 import urllib.request
@@ -47,11 +46,22 @@ def ours(data, endpoint):
     return timed_pass(loader_of(data, endpoint), began)
 
 
-def second_pass(data, endpoint, cache, between):
-    with loader_of(data, endpoint, cache=cache) as loader:
-        timed_pass(loader, 0)
-        between()
-        return timed_pass(loader, time.perf_counter())
+def cached_pass(data, endpoint, number, between):
+    """The last of so many passes, from an empty cache."""
+    with tempfile.TemporaryDirectory(dir=ROOT) as cache:
+        began = time.perf_counter()
+        with loader_of(data, endpoint, cache=cache) as loader:
+            for _ in range(number - 1):
+                timed_pass(loader, began)
+                between()
+                began = time.perf_counter()
+            return timed_pass(loader, began)
+
+
+def second_local_pass(data):
+    loader = loader_of(data)
+    timed_pass(loader, 0)
+    return timed_pass(loader, time.perf_counter())
 
 
 class RemoteRows(torch.utils.data.Dataset):
@@ -109,21 +119,21 @@ def litdata_workers(data, endpoint, workers):
     """A whole pass over a converted copy, which it downloads in chunks of 64 MB."""
     import litdata
 
-    folder, began = tempfile.mkdtemp(dir=ROOT), time.perf_counter()
+    # Its fast client takes no option for a server without TLS.
+    litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = "true"
+    began = time.perf_counter()
     options = {
         "endpoint_url": endpoint,
         "aws_access_key_id": "dummy-key",
         "aws_secret_access_key": "dummy-secret",
     }
-    try:
+    with tempfile.TemporaryDirectory(dir=ROOT) as folder:
         rows = litdata.StreamingDataset(
             "s3://litdata", cache_dir=folder, shuffle=True, storage_options=options
         )
         return timed_pass(
             litdata.StreamingDataLoader(rows, batch_size=data.batch_size, num_workers=workers), began
         )
-    finally:
-        shutil.rmtree(folder)
 
 
 def limit(data, endpoint):
