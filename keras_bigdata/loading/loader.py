@@ -38,7 +38,7 @@ class Loader(Views, OptionAttributes):
     Args:
         batch_size: Samples in a batch; for a shard, on each rank.
         shuffle: True picks "global" where a row can be read cheaply, and "window" where it costs a
-            compressed block. False is file order.
+            compressed block or a request to a distant store. False is file order.
         seed: Decides the order, and the `rng` of `augment`.
         drop_remainder: Leave out the short batch at the end of each pass.
         steps_per_epoch: Make an epoch this many batches of the endless run of passes.

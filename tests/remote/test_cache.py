@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,7 +15,9 @@ import pytest
 
 import keras_bigdata as kbd
 from keras_bigdata.storage import cached
+from keras_bigdata.storage.disk_cache import DiskCache
 from keras_bigdata.storage.local import LocalFile
+from keras_bigdata.storage.source import ByteSource
 from tests.remote.data import one_pass, rows_of, save_hdf5, save_npy
 
 X = rows_of(2048, 1024)
@@ -223,3 +226,17 @@ def test_a_cache_that_cannot_be_used_is_refused_at_once(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             kbd.Loader(X, **options)
+
+
+def test_an_entry_of_format_1_still_serves_its_file(tmp_path):
+    data = bytes(range(251)) * 132
+
+    class Unreachable(ByteSource):
+        path = location = "s3://bucket/a"
+        size, identity = len(data), (path, "etag-1")
+
+        def read_ranges(self, offsets, sizes, out):
+            raise AssertionError("The cache should have had these bytes.")
+
+    shutil.copytree(Path(__file__).with_name("cache_version_1"), tmp_path / "cache")
+    assert cached.with_cache(Unreachable(), DiskCache.at(tmp_path / "cache", None)).read(0, len(data)) == data
