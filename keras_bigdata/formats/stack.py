@@ -2,6 +2,7 @@
 
 import copy
 import math
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -150,7 +151,10 @@ class StackShard(Shard):
         """Each read opens the file anew, so its size and time are remembered from the first."""
         sample = self._open_sample(self.names[row])
         if (source := sample.source) is not None and source.version is not None:
-            stamp = (hash(source.version) or 1) if source.modified_ns is None else source.size + 1
+            # Not hash(): the notes are pickled, and that of a text differs from process to process.
+            stamp = 1 + (
+                zlib.crc32(repr(source.version).encode()) if source.modified_ns is None else source.size
+            )
             first_stamp, first_time = self._notes[row].tolist()
             if not first_stamp:
                 # The time first, since another thread may look between the two.

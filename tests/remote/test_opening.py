@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import pickle
+import subprocess
 import sys
 
 import fsspec
@@ -186,3 +187,11 @@ def test_a_loader_that_has_been_used_works_in_another_process(s3, tmp_path, monk
     assert results.get(timeout=120) == sum(range(240))
     child.join()
     np.testing.assert_array_equal(x[:], X)
+
+
+def test_a_stack_that_has_been_read_is_unchanged_in_another_process(web):
+    save_npy(web.folder, X)
+    array = kbd.open_array(web.url, stack=True)
+    array[:]
+    script = "import pickle, sys; pickle.load(sys.stdin.buffer)[:]"
+    subprocess.run([sys.executable, "-c", script], input=pickle.dumps(array), check=True)
