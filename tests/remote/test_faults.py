@@ -144,3 +144,13 @@ def test_headers_are_given_as_in_pandas_or_as_in_fsspec(web, server, options):
     save_npy(web.folder, X)
     server.judge = lambda method, url, headers: None if headers["Authorization"] == "Bearer t" else 401
     np.testing.assert_array_equal(kbd.open_array(web.url, storage_options=options)[:], X)
+
+
+@pytest.mark.parametrize(
+    ("login", "options"),
+    [*((f"me:hush{sign}1@", {}) for sign in "/?#"), ("", {"Authorization": "Bearer hush\n"})],
+)
+def test_a_secret_that_is_badly_written_is_not_shown(web, login, options):
+    with pytest.raises(kbd.DataError, match=r"%2F|header") as caught:
+        kbd.open_array(f"{web.url.replace('//', '//' + login)}/x.npy", storage_options=options)
+    assert "hush" not in "".join(traceback.format_exception(caught.value))

@@ -33,6 +33,12 @@ def origin_of(url: str) -> str:
     return scheme + mark + re.split("[/?]", rest)[0]
 
 
+def has_broken_login(url: str) -> bool:
+    """Whether a password has a sign that ends the host, so that no parser can tell where the secret lies."""
+    rest = url.partition("://")[2]
+    return "@" in rest and re.fullmatch(r"[^:@\[]*:[^@]*[^@\d][^@]*", re.split("[/?#]", rest)[0]) is not None
+
+
 def redacted(text: str) -> str:
     """A URL, or a message that quotes some, without logins and queries."""
     return _QUERY.sub("", _LOGIN.sub("", text.partition("?")[0] if is_web(text) else text))
@@ -58,4 +64,5 @@ def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
         if isinstance(value, Mapping):
             yield from _secrets(value)
         elif isinstance(value, str) and len(value) > 3 and _SECRET_OPTION.search(str(name)):
-            yield value
+            # A token with a stray line break is quoted with that escaped.
+            yield from filter(None, map(str.strip, value.splitlines()))

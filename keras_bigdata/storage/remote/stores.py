@@ -14,7 +14,7 @@ from keras_bigdata.base.errors import DataError, require
 from keras_bigdata.base.forks import Lock, after_fork
 from keras_bigdata.storage.remote import connections, http
 from keras_bigdata.storage.remote.http import RangeIgnored, Replaced, Status
-from keras_bigdata.storage.remote.redaction import is_web, origin_of, redacted, scrubbed
+from keras_bigdata.storage.remote.redaction import has_broken_login, is_web, origin_of, redacted, scrubbed
 from keras_bigdata.storage.retries import ReadFault, retrying
 from keras_bigdata.storage.source import changed
 
@@ -306,6 +306,11 @@ _stores: "weakref.WeakValueDictionary[tuple[str, str], Store]" = weakref.WeakVal
 
 def store_of(url: str, options: Mapping[str, Any]) -> Store:
     """The store that holds `url`. Files with the same bucket or host, and the same options, share one."""
+    if has_broken_login(url):
+        raise DataError(
+            "The password in a URL has a /, ? or # in it, so the URL is not shown here. Write those as %2F, %3F "
+            "and %23, or give the login in storage_options=."
+        )
     origin = origin_of(url)
     key = origin, repr(sorted(options.items()))
     if (store := _stores.get(key)) is None:
