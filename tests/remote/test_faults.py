@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import keras_bigdata as kbd
-from keras_bigdata.storage.remote import connections
+from keras_bigdata.storage.remote import connections, stores
 from tests.remote.data import one_pass, rows_of, save_hdf5, save_npy
 
 X = rows_of(256, 64)
@@ -154,3 +154,11 @@ def test_a_secret_that_is_badly_written_is_not_shown(web, login, options):
     with pytest.raises(kbd.DataError, match=r"%2F|header") as caught:
         kbd.open_array(f"{web.url.replace('//', '//' + login)}/x.npy", storage_options=options)
     assert "hush" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_s3fs_does_not_try_again_inside_each_of_our_tries(s3, server, monkeypatch):
+    monkeypatch.setattr("s3fs.S3FileSystem.retries", 2)
+    server.judge = lambda *request: 503
+    with pytest.raises(kbd.DataError, match="SlowDown"):
+        kbd.open_array(f"{s3.url}/*.npy", **s3.options)
+    assert server.counts.total() == len(stores.PAUSES_S) + 1

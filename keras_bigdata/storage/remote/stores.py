@@ -6,6 +6,7 @@ import re
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -20,7 +21,7 @@ from keras_bigdata.storage.source import changed
 
 T = TypeVar("T")
 
-PAUSES_S = (0.0, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4)
+PAUSES_S = (0.0, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 6.4, 6.4)
 #: No try begins later than this, and sooner where the host has never answered.
 _PATIENCE_S, _FIRST_PATIENCE_S = 20.0, 4.0
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs",
@@ -53,12 +54,15 @@ class Store:
     def _client_options(self) -> dict[str, Any]:
         return dict(self.options)
 
+    def _new_system(self) -> Any:
+        return _file_system(self.origin, self._client_options())
+
     @property
     def system(self) -> Any:
         """fsspec's file system."""
         with self._lock:
             if self._system is None:
-                self._system = _file_system(self.origin, self._client_options())
+                self._system = self._new_system()
             return self._system
 
     def _path(self, url: str) -> str:
@@ -265,6 +269,29 @@ class S3Store(Store):
         if not self.options.get("anon"):
             config["signature_version"] = "s3v4"
         return {**self.options, "config_kwargs": {**config, **(self.options.get("config_kwargs") or {})}}
+
+    def _new_system(self) -> Any:
+        system = super()._new_system()
+        # The same goes for those of s3fs.
+        system.retries = 1
+        return system
+
+    @contextmanager
+    def _retrying_parts(self) -> Iterator[None]:
+        """A whole file may take longer than our patience lasts, so s3fs tries each part again itself."""
+        self.system.retries = type(self.system).retries
+        try:
+            yield
+        finally:
+            self.system.retries = 1
+
+    def download(self, url: str, path: str) -> None:
+        with self._retrying_parts():
+            super().download(url, path)
+
+    def upload(self, path: str, url: str) -> None:
+        with self._retrying_parts():
+            super().upload(path, url)
 
     def confirm(self, url: str, expected: Status) -> None:
         if not self._is_direct:
