@@ -11,6 +11,7 @@ import numpy as np
 
 from keras_bigdata.base.rows import Rows, rows_before, runs_of
 from keras_bigdata.formats.shard import SLAB_BYTES, Box, MemoryShard, Shard
+from keras_bigdata.formats.stack import StackShard
 from keras_bigdata.formats.strided import ContiguousShard
 from keras_bigdata.storage.buffers import PAGE
 from keras_bigdata.storage.cache import NO_CACHE, BlockCache
@@ -258,7 +259,7 @@ def _separate_reads(shard: Shard, rows: np.ndarray, run: slice) -> list[slice]:
     if shard.block_rows > 1:
         parts = rows[run] // shard.block_rows
     else:
-        # With no source, each row is opened by itself.
-        together = 1 if shard.source is None else max(SLAB_BYTES // max(shard.row_bytes, 1), 1)
+        alone = shard.source is None or isinstance(shard, StackShard)
+        together = 1 if alone else max(SLAB_BYTES // max(shard.row_bytes, 1), 1)
         parts = np.arange(run.stop - run.start) // together
     return [slice(run.start + first, run.start + end) for first, end in runs_of(parts)]

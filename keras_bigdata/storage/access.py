@@ -18,6 +18,8 @@ class Access:
     watch: bool = True
     cache: DiskCache | None = None
     storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    #: Whether each file is opened for one sample and then dropped.
+    briefly: bool = False
 
     @contextmanager
     def applied(self) -> Iterator[None]:

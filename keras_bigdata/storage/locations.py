@@ -72,7 +72,11 @@ def open_source(path: str | os.PathLike[str], *, watch: bool = True) -> ByteSour
     """The bytes at `path`. `watch=False` is for a file that its owner may go on writing."""
     access, name = current_access(), located(path)
     watched = watch and access.watch
-    source = RemoteFile(name, watch=watched) if isinstance(name, Url) else LocalFile(name, watch=watched)
+    source = (
+        RemoteFile(name, watch=watched, briefly=access.briefly)
+        if isinstance(name, Url)
+        else LocalFile(name, watch=watched)
+    )
     return source if access.cache is None or not watch else with_cache(source, access.cache)
 
 

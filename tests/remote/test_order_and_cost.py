@@ -99,3 +99,20 @@ def test_a_state_goes_on_between_the_bucket_and_a_local_copy(s3, start_remotely)
     rest = one_pass(second, X[:, :8])
     assert rest == one_pass(batches, X[:, :8])
     assert sorted(served + rest) == list(range(512))
+
+
+@pytest.mark.parametrize("key", [None, "x"])
+def test_a_small_file_that_is_one_sample_takes_one_request(web, server, key):
+    (save_hdf5 if key else save_npy)(web.folder, X[:160], files=16)
+    array = kbd.open_array(web.url, key, stack=True)
+    server.counts.clear()
+    np.testing.assert_array_equal(array[:], X[:160].reshape(16, 10, -1))
+    assert (server.counts["GET"], server.counts["bytes"]) == (16, stored(web.folder))
+
+
+def test_keys_that_are_samples_are_fetched_side_by_side(web, server):
+    np.savez(web.folder / "a.npz", **{f"s{row}": X[row] for row in range(16)})
+    array = kbd.open_array(f"{web.url}/a.npz", "s*", stack=True)
+    server.latency = 0.05
+    np.testing.assert_array_equal(array[np.arange(16)[::-1]], X[15::-1])
+    assert server.most_in_flight >= 8

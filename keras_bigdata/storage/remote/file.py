@@ -19,6 +19,8 @@ from keras_bigdata.storage.stats import io_stats
 _REQUEST_BYTES = 4 << 20
 #: The gaps that are read across: always, and in a read of so many ranges that requests cost more than bytes.
 _GAP_BYTES, _WIDE_GAP_BYTES, _MANY_RANGES = 4 << 10, 64 << 10, 512
+#: A file up to this size that is opened `briefly` gives its header and its values in one request.
+_SMALL_BYTES = 256 << 10
 
 
 class RemoteFile(ByteSource):
@@ -28,7 +30,7 @@ class RemoteFile(ByteSource):
     read_size = 512 << 10
     concurrency = CONNECTIONS // 2
 
-    def __init__(self, url: Url, *, watch: bool = True) -> None:
+    def __init__(self, url: Url, *, watch: bool = True, briefly: bool = False) -> None:
         self.path = self.location = self._url = url
         status = url.status()
         if status is None:
@@ -38,6 +40,8 @@ class RemoteFile(ByteSource):
                 f"{url} is a folder or a web page, not a data file. Give the URL of the file itself."
             )
         self.size, self._status, self._watch = status.size, status, watch
+        self._fetches_whole = briefly and self.size <= _SMALL_BYTES
+        self._whole: np.ndarray | None = None
 
     @property
     def version(self) -> Hashable | None:
@@ -57,8 +61,19 @@ class RemoteFile(ByteSource):
 
     def read_ranges(self, offsets: np.ndarray, sizes: np.ndarray | int, out: Any) -> None:
         starts, lengths = self._checked(offsets, sizes)
-        view, totals, began = bytes_of(out), io_stats(), time.perf_counter()
-        read_s, requests = totals.read_s, _requests(starts, lengths)
+        if not self._fetches_whole:
+            self._fetch_all(_requests(starts, lengths), bytes_of(out))
+        elif lengths.any():
+            if self._whole is None:
+                whole = np.empty(self.size, np.uint8)
+                self._fetch_all([np.array([[0, self.size, 0]])], whole.data)
+                self._whole = whole
+            view, places = bytes_of(out), np.cumsum(lengths) - lengths
+            _pick(self._whole.data, 0, np.stack([starts, lengths, places], axis=1), view)
+
+    def _fetch_all(self, requests: list[np.ndarray], view: memoryview) -> None:
+        totals, began = io_stats(), time.perf_counter()
+        read_s = totals.read_s
         concurrently(lambda ranges: self._fetch(ranges, view), requests, CONNECTIONS)
         if requests and self._watch:
             self._url.store.confirm(self._url.whole, self._status)
@@ -72,8 +87,14 @@ class RemoteFile(ByteSource):
         target = view[place : place + size] if in_place else np.empty(size, np.uint8).data
         self._url.store.read(self._url.whole, first, target, self._status if self._watch else None)
         io_stats().bytes_read += size
-        for start, count, place in () if in_place else ranges.tolist():
-            view[place : place + count] = target[start - first : start - first + count]
+        if not in_place:
+            _pick(target, first, ranges, view)
+
+
+def _pick(fetched: memoryview, first: int, ranges: np.ndarray, view: memoryview) -> None:
+    """Put `ranges` in their places, out of the bytes that were `fetched` from the offset `first` on."""
+    for start, count, place in ranges.tolist():
+        view[place : place + count] = fetched[start - first : start - first + count]
 
 
 def _requests(starts: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
