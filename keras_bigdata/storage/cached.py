@@ -10,8 +10,8 @@ import hashlib
 import os
 import time
 import warnings
-from collections.abc import Hashable
-from contextlib import suppress
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
 import deflate
@@ -82,13 +82,14 @@ class CachedFile(ByteSource):
         target, places = np.asarray(bytes_of(out)), np.cumsum(counts) - counts
         distinct, ranks = np.unique(pages, return_inverse=True)
         absent = np.zeros(len(pages), bool)
+        buffer = np.empty((min(len(distinct), _PAGES_AT_ONCE), PAGE_BYTES), np.uint8)
         for first in range(0, len(distinct), _PAGES_AT_ONCE):
             parts = np.flatnonzero((ranks >= first) & (ranks < first + _PAGES_AT_ONCE))
-            buffer, held = self._pages(distinct[first : first + _PAGES_AT_ONCE])
+            held = self._fill(distinct[first : first + _PAGES_AT_ONCE], buffer[: len(distinct) - first])
             absent[parts] = ~held[ranks[parts] - first]
             parts = parts[~absent[parts]]
             _copy(
-                buffer,
+                buffer.reshape(-1),
                 (ranks[parts] - first) * PAGE_BYTES + skips[parts],
                 counts[parts],
                 target,
@@ -102,19 +103,16 @@ class CachedFile(ByteSource):
             self._source.read_ranges((pages * PAGE_BYTES + skips)[absent], counts, rest)
             _copy(rest, np.cumsum(counts) - counts, counts, target, places[absent])
 
-    def _pages(self, pages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The ascending `pages` side by side, and which of them are there: those that are kept, or now can be."""
-        buffer = np.empty((len(pages), PAGE_BYTES), np.uint8)
+    def _fill(self, pages: np.ndarray, buffer: np.ndarray) -> np.ndarray:
+        """Put those of the ascending `pages` that are kept, or now can be, in their rows of `buffer`; say which."""
         held = self._entry.load(pages, buffer)
         if not held.all() and self._cache.has_room(2 * PAGE_BYTES):
             missing = pages[~held]
-            fetched = np.empty((len(missing), PAGE_BYTES), np.uint8) if held.any() else buffer
-            self._source.read_ranges(missing * PAGE_BYTES, self._entry.sizes_of(missing), fetched)
-            self._entry.store(missing, fetched)
-            if fetched is not buffer:
-                buffer[~held] = fetched
+            with _rows_to_fill(buffer, ~held) as fetched:
+                self._source.read_ranges(missing * PAGE_BYTES, self._entry.sizes_of(missing), fetched)
+                self._entry.store(missing, fetched)
             held[:] = True
-        return buffer.reshape(-1), held
+        return held
 
 
 class _Entry:
@@ -161,12 +159,10 @@ class _Entry:
             file.read_ranges(*_joined(self._line_at(pages), np.full(len(pages), _LINE.itemsize)), lines)
             places = lines["place"]
             held = (places >= self._first_place) & (places <= file.size - sizes)
-            found = buffer if held.all() else np.empty((held.sum(), PAGE_BYTES), np.uint8)
-            file.read_ranges(*_joined(places[held], sizes[held]), found)
+            with _rows_to_fill(buffer, held) as found:
+                file.read_ranges(*_joined(places[held], sizes[held]), found)
         except DataError:
             return np.zeros(len(pages), bool)
-        if found is not buffer:
-            buffer[held] = found
         held[held] = lines["checksum"][held] == _placed(self._checksums(pages[held], found), places[held])
         self._note_checked(file, pages[held], places[held])
         return held
@@ -241,6 +237,17 @@ class _Entry:
             file.write(self._header)
             file.truncate(self._first_place)
         return open(self._path, "r+b")
+
+
+@contextmanager
+def _rows_to_fill(buffer: np.ndarray, chosen: np.ndarray) -> Iterator[np.ndarray]:
+    """The `chosen` rows of `buffer` side by side: in place if they are neighbours, or else to be copied there."""
+    first, count = int(chosen.argmax()), int(chosen.sum())
+    if chosen[first : first + count].all():
+        yield buffer[first : first + count]
+    else:
+        yield (rows := np.empty((count, PAGE_BYTES), np.uint8))
+        buffer[chosen] = rows
 
 
 def _placed(checksums: np.ndarray, places: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+import tracemalloc
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -240,3 +241,15 @@ def test_an_entry_of_format_1_still_serves_its_file(tmp_path):
 
     shutil.copytree(Path(__file__).with_name("cache_version_1"), tmp_path / "cache")
     assert cached.with_cache(Unreachable(), DiskCache.at(tmp_path / "cache", None)).read(0, len(data)) == data
+
+
+def test_a_large_read_holds_one_buffer_of_pages(tmp_path):
+    np.save(tmp_path / "x.npy", np.zeros((3, 9 << 20), "uint8"))
+    array = kbd.open_array(tmp_path / "x.npy", cache=tmp_path / "cache", cache_size="1GB")
+    array[[0, 2]]
+    tracemalloc.start()
+    try:
+        array[1]
+        assert tracemalloc.get_traced_memory()[1] < (9 + 5) << 20
+    finally:
+        tracemalloc.stop()
