@@ -10,6 +10,7 @@ import numpy as np
 
 from keras_bigdata.base.rows import at, runs_of, slices
 from keras_bigdata.storage.cache import BlockCache
+from keras_bigdata.storage.cached import lacks_cache
 from keras_bigdata.storage.locations import concurrency_of
 from keras_bigdata.storage.source import ByteSource
 
@@ -65,6 +66,11 @@ class Shard:
         return (
             concurrency_of(next(iter(self.paths), None)) if self.source is None else self.source.concurrency
         )
+
+    @property
+    def lacks_cache(self) -> bool:
+        """Whether the files were opened without `cache=`."""
+        return lacks_cache(self.source)
 
     def locate(self, row: int) -> tuple[str | None, int]:
         """The file that holds a row, and the row's number in it."""

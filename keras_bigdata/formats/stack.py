@@ -44,7 +44,7 @@ class StackShard(Shard):
         self._sample_bytes = super().row_bytes
         self._is_uneven = False
         self._remedy = 'For samples of uneven length, give the loader pad_to="longest", or a number.'
-        self._stored = model.dtype
+        self._stored, self._lacks_cache = model.dtype, model.lacks_cache
         self.fill_values = model.fill_values
         self._packed_dtype = None if model.as_stored() is model else native_dtype(model.as_stored().dtype)
         #: Once a sample has been read, what tells a file's version and its time, or a key's offset; otherwise 0.
@@ -57,6 +57,10 @@ class StackShard(Shard):
     @property
     def row_bytes(self) -> int:
         return self._sample_bytes + 100 * self._is_uneven
+
+    @property
+    def lacks_cache(self) -> bool:
+        return self._lacks_cache
 
     def label(self, row: int) -> str:
         return self.names[row] if self.path is None else f"{self.names[row]!r} in {self.path}"

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 from typing import Any, Self
@@ -89,6 +90,12 @@ class Loader(Views, OptionAttributes):
         options = Options(**{name: given[name] for name in PUBLIC})
         with accessing(watch, cache, cache_size, storage_options):
             columns = open_columns(x, y, sample_weight, padded=pad_to is not None)
+        if cache is not None and columns.primary.layout.shards[0].lacks_cache:
+            warnings.warn(
+                f"cache= does nothing for {columns.primary.layout.where()}: x was opened without it. Give "
+                "cache= to open_array, or give the path here.",
+                stacklevel=2,
+            )
         row_cache, labels = RowCache(columns, options.memory), labels_for(columns, options)
         pipeline = ArrayPipeline(columns, row_cache, range(columns.rows), labels, options)
         # The one attribute that we set: all plainer names belong to users' subclasses.

@@ -42,6 +42,11 @@ def with_cache(source: ByteSource, cache: DiskCache) -> ByteSource:
     return CachedFile(source, cache)
 
 
+def lacks_cache(source: ByteSource | None) -> bool:
+    """Whether this is a file that could be read through a cache, and is not."""
+    return source is not None and source.identity is not None and not isinstance(source, CachedFile)
+
+
 class CachedFile(ByteSource):
     """It says all that `source` says of itself, so the order of the rows is the same with and without it."""
 

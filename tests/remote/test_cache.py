@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import tracemalloc
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -253,3 +254,12 @@ def test_a_large_read_holds_one_buffer_of_pages(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < (9 + 5) << 20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("stack", [False, True])
+def test_a_cache_that_comes_too_late_is_warned_of(web, tmp_path, stack):
+    save_npy(web.folder, rows_of(8))
+    with pytest.warns(UserWarning, match="cache= does nothing"):
+        kbd.Loader(kbd.open_array(web.url, stack=stack), cache=tmp_path / "cache")
+    with warnings.catch_warnings(action="error"):
+        kbd.Loader(kbd.open_array(web.url, stack=stack, cache=tmp_path / "cache"), cache=tmp_path / "cache")
