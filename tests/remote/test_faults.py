@@ -162,3 +162,10 @@ def test_s3fs_does_not_try_again_inside_each_of_our_tries(s3, server, monkeypatc
     with pytest.raises(kbd.DataError, match="SlowDown"):
         kbd.open_array(f"{s3.url}/*.npy", **s3.options)
     assert server.counts.total() == len(stores.PAUSES_S) + 1
+
+
+@pytest.mark.parametrize("source", ["x", "*/*.npy"])
+def test_a_folders_token_opens_its_listing_and_its_files(web, server, source):
+    save_npy(web.folder / "x", X)
+    server.judge = lambda method, url, headers: None if url.endswith("?token=hush") else 403
+    np.testing.assert_array_equal(kbd.open_array(f"{web.url}/{source}?token=hush")[:], X)

@@ -7,8 +7,9 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from html import unescape
 from typing import Any, TypeVar
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote, urljoin, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 from keras_bigdata.base.errors import DataError, require
@@ -29,6 +30,7 @@ _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "
 #: The fields in which the stores give a file's version, the most telling first.
 _VERSION_FIELDS = ("generation", "etag", "blob_id", "sha", "mtime", "last_modified", "lastmodified")
 _SIGNED_S = 3600
+_LINK = re.compile(r"""<a\s[^>]*?href=(["'])(.*?)\1""", re.IGNORECASE)
 
 
 class Store:
@@ -234,8 +236,9 @@ class WebStore(Store):
         """The links of the folder's index page."""
         page, found = self.child(url, ""), dict[str, Status | None]()
         base = page.partition("?")[0]
-        self.system.invalidate_cache()
-        for link in self.system.ls(page, detail=False):
+        # fsspec's own listing finds nothing where the page's URL has a query, such as a token.
+        for _, target in _LINK.findall(self.system.cat_file(page).decode(errors="replace")):
+            link = urljoin(base, unescape(target))
             name = unquote(link.removeprefix(base))
             if not link.startswith(base) or not re.fullmatch(r"[^/?#.][^/?]*/?", name):
                 continue
