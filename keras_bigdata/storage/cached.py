@@ -59,7 +59,11 @@ class CachedFile(ByteSource):
             source.concurrency,
             source.modified_ns,
         )
-        self._entry = _Entry(cache, *source.identity, source.size)
+        name, version = source.identity
+        # An unwatched file may give a later version's bytes, which a run that does watch must not be served.
+        self._entry = _Entry(
+            cache, f"{name} unwatched" if source.version is None else name, version, source.size
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CachedFile, (self._source, self._cache)

@@ -235,7 +235,7 @@ def test_an_entry_of_format_1_still_serves_its_file(tmp_path):
 
     class Unreachable(ByteSource):
         path = location = "s3://bucket/a"
-        size, identity = len(data), (path, "etag-1")
+        size, version, identity = len(data), "etag-1", (path, "etag-1")
 
         def read_ranges(self, offsets, sizes, out):
             raise AssertionError("The cache should have had these bytes.")
@@ -263,3 +263,14 @@ def test_a_cache_that_comes_too_late_is_warned_of(web, tmp_path, stack):
         kbd.Loader(kbd.open_array(web.url, stack=stack), cache=tmp_path / "cache")
     with warnings.catch_warnings(action="error"):
         kbd.Loader(kbd.open_array(web.url, stack=stack, cache=tmp_path / "cache"), cache=tmp_path / "cache")
+
+
+def test_an_unwatched_run_leaves_no_other_versions_bytes_for_a_watched_one(web, tmp_path):
+    path, options = web.folder / "x.npy", {"cache": tmp_path / "cache", "cache_size": "1GB"}
+    np.save(path, X[:64])
+    unwatched = kbd.open_array(f"{web.url}/x.npy", watch=False, **options)
+    first = path.rename(tmp_path / "first.npy")
+    np.save(path, X[:64] + 1)
+    unwatched[:]
+    first.replace(path)
+    np.testing.assert_array_equal(kbd.open_array(f"{web.url}/x.npy", **options)[:], X[:64])
