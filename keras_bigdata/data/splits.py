@@ -16,7 +16,8 @@ from keras_bigdata.base.rows import Rows, ascending, at, select, slices, smalles
 from keras_bigdata.data.labels import LabelReader, classes_of, ids_of, read_codes
 from keras_bigdata.order import splits
 from keras_bigdata.order.splits import groups_at_random, groups_in_order
-from keras_bigdata.storage.locations import is_file
+from keras_bigdata.storage.locations import is_file, located_like
+from keras_bigdata.storage.remote.redaction import is_url
 
 _KEEP_WINDOWS_APART = 'Pass groups="file" to keep each series whole, or use split(..., shuffle=False).'
 
@@ -142,7 +143,7 @@ class Division:
         total = len(self._primary)
         if isinstance(source, list | tuple) and len(source) in (total, len(self.rows)) and _are_names(source):
             source = np.array(list(map(os.fspath, source)))
-        array = as_array(source)
+        array = as_array(located_like(source, self._primary.layout.files, None) if is_url(source) else source)
         if len(array) != total and not array.files:
             joined = joined_on_file(self._primary, array, self._as_given)
             if joined is not None:

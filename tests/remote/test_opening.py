@@ -195,3 +195,12 @@ def test_a_stack_that_has_been_read_is_unchanged_in_another_process(web):
     array[:]
     script = "import pickle, sys; pickle.load(sys.stdin.buffer)[:]"
     subprocess.run([sys.executable, "-c", script], input=pickle.dumps(array), check=True)
+
+
+def test_groups_on_the_same_host_are_reached_as_x_is(web, server):
+    save_npy(web.folder / "x", X)
+    np.save(web.folder / "groups.npy", X[:, 0] // 10)
+    server.judge = lambda method, url, headers: None if headers["Authorization"] == "Bearer t" else 401
+    loader = kbd.Loader(f"{web.url}/x", storage_options={"Authorization": "Bearer t"})
+    first, second = loader.split([0.5, 0.5], groups=f"{web.url}/groups.npy")
+    assert not {row // 10 for row in one_pass(first, X)} & {row // 10 for row in one_pass(second, X)}
