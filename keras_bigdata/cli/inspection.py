@@ -94,7 +94,8 @@ def _shuffle(array: DiskArray, memory: int) -> dict[str, Any] | None:
     block_rows = array.layout.block_bytes // max(array.layout.cached_row_bytes, 1)
     mixed = f"{plan.width:,} of {plan.blocks:,} blocks" if plan.width < plan.blocks else "all rows"
     cost = f"window shuffle over {mixed} at a time, in {format_bytes(plan.most_rows * array.layout.cached_row_bytes)}; "
-    cost += f"a sample alone costs a block of {counted(block_rows, 'row')}, decoded once a pass"
+    block = f"a block of {counted(block_rows, 'row')}, decoded once a pass"
+    cost += f"a sample alone costs {block if array.layout.block_bytes else 'a request'}"
     blocks = {"block_rows": block_rows, "blocks": plan.blocks, "blocks_mixed": plan.width}
     return {**report, **blocks, "window_bytes": plan.shuffle.window, "cost": cost}
 

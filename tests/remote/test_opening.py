@@ -204,3 +204,9 @@ def test_groups_on_the_same_host_are_reached_as_x_is(web, server):
     loader = kbd.Loader(f"{web.url}/x", storage_options={"Authorization": "Bearer t"})
     first, second = loader.split([0.5, 0.5], groups=f"{web.url}/groups.npy")
     assert not {row // 10 for row in one_pass(first, X)} & {row // 10 for row in one_pass(second, X)}
+
+
+def test_inspect_says_why_plain_rows_get_the_window_shuffle(web, capsys):
+    save_npy(web.folder, X)
+    assert main(["inspect", web.url, "--json"]) == 0
+    assert "a sample alone costs a request" in capsys.readouterr().out
