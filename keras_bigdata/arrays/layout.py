@@ -11,7 +11,6 @@ import numpy as np
 
 from keras_bigdata.base.rows import Rows, rows_before, runs_of
 from keras_bigdata.formats.shard import SLAB_BYTES, Box, MemoryShard, Shard
-from keras_bigdata.formats.stack import StackShard
 from keras_bigdata.formats.strided import ContiguousShard
 from keras_bigdata.storage.buffers import PAGE
 from keras_bigdata.storage.cache import NO_CACHE, BlockCache
@@ -259,7 +258,6 @@ def _separate_reads(shard: Shard, rows: np.ndarray, run: slice) -> list[slice]:
     if shard.block_rows > 1:
         parts = rows[run] // shard.block_rows
     else:
-        alone = shard.source is None or isinstance(shard, StackShard)
-        together = 1 if alone else max(SLAB_BYTES // max(shard.row_bytes, 1), 1)
+        together = 1 if shard.opens_each_row else max(SLAB_BYTES // max(shard.row_bytes, 1), 1)
         parts = np.arange(run.stop - run.start) // together
     return [slice(run.start + first, run.start + end) for first, end in runs_of(parts)]

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -81,13 +80,9 @@ class Request:
             return []
         return sorted(container.matching(self.key), key=natural_key)
 
-    @cached_property
-    def _brief_access(self) -> Access:
-        return replace(self.access, briefly=True)
-
     def sample_of_file(self, path: str) -> Shard:
         location = path if self.folder == os.getcwd() else absolute(path, self.folder)
-        with self._brief_access.applied():
+        with replace(self.access, briefly=True).applied():
             return self.sample(*self.pick(self.container(location), path))
 
     def shard(self, stored_array: StoredArray, axis: int | None, names: tuple[str, ...]) -> Shard:

@@ -68,6 +68,11 @@ class Shard:
         )
 
     @property
+    def opens_each_row(self) -> bool:
+        """Whether each row is opened by itself, so that reading several in one call saves nothing."""
+        return self.source is None
+
+    @property
     def lacks_cache(self) -> bool:
         """Whether the files were opened without `cache=`."""
         return lacks_cache(self.source)

@@ -59,6 +59,10 @@ class StackShard(Shard):
         return self._sample_bytes + 100 * self._is_uneven
 
     @property
+    def opens_each_row(self) -> bool:
+        return True
+
+    @property
     def lacks_cache(self) -> bool:
         return self._lacks_cache
 
