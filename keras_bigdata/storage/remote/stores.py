@@ -6,17 +6,12 @@ import re
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from html import unescape
 from typing import Any, TypeVar
-from urllib.parse import quote, unquote, urljoin, urlsplit
-from urllib.request import getproxies, proxy_bypass
 
 from keras_bigdata.base.errors import DataError, require
 from keras_bigdata.base.forks import Lock, after_fork
-from keras_bigdata.storage.remote import connections, http
 from keras_bigdata.storage.remote.http import RangeIgnored, Replaced, Status
-from keras_bigdata.storage.remote.redaction import has_broken_login, is_web, origin_of, redacted, scrubbed
+from keras_bigdata.storage.remote.redaction import redacted, scrubbed
 from keras_bigdata.storage.retries import ReadFault, retrying
 from keras_bigdata.storage.source import changed
 
@@ -29,8 +24,6 @@ _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "
              "abfss": "adlfs", "hf": "huggingface_hub", "http": "aiohttp", "https": "aiohttp"}  # fmt: skip
 #: The fields in which the stores give a file's version, the most telling first.
 _VERSION_FIELDS = ("generation", "etag", "blob_id", "sha", "mtime", "last_modified", "lastmodified")
-_SIGNED_S = 3600
-_LINK = re.compile(r"""<a\s[^>]*?href=(["'])(.*?)\1""", re.IGNORECASE)
 
 
 class Store:
@@ -45,13 +38,21 @@ class Store:
         self._gave_up_at = -_PATIENCE_S
         after_fork(self)
 
+    @classmethod
+    def shared(cls, origin: str, options: Mapping[str, Any]) -> "Store":
+        """Files with the same bucket or host, and the same options, share one store."""
+        key = origin, repr(sorted(options.items()))
+        if (store := _stores.get(key)) is None:
+            store = _stores[key] = cls(origin, options)
+        return store
+
     def _after_fork(self) -> None:
         # The parent's client is dead here, and would try to close the parent's connections if it were dropped.
         self._inherited.append(self._system)
         self._system = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return store_of, (self.origin, self.options)
+        return type(self).shared, (self.origin, self.options)
 
     def _client_options(self) -> dict[str, Any]:
         return dict(self.options)
@@ -140,7 +141,7 @@ class Store:
 
     def _explained(self, url: str, error: Exception) -> Exception:
         """A DataError where trying again is of no use, and otherwise an OSError that `retrying` takes up."""
-        status = _http_status(error)
+        status = http_status(error)
         if isinstance(error, Replaced) or status == 416:
             return _replaced(url)
         if isinstance(error, RangeIgnored):
@@ -175,7 +176,7 @@ class Store:
 
     def _status(self, url: str) -> Status:
         self.system.invalidate_cache(path := self._path(url))
-        return _status_of(self.system.info(path))
+        return status_from_info(self.system.info(path))
 
     def _entries(self, url: str, deep: bool) -> dict[str, Status | None]:
         self.system.invalidate_cache()
@@ -183,7 +184,7 @@ class Store:
         found = self.system.find(path, detail=True).values() if deep else self.system.ls(path, detail=True)
         inside = (each for each in found if each["name"].startswith(path + "/"))
         named = ((each["name"][len(path) :].strip("/"), each) for each in inside)
-        return {name: _status_of(each) for name, each in named if name}
+        return {name: status_from_info(each) for name, each in named if name}
 
     def _read(self, url: str, offset: int, view: memoryview, expected: Status | None) -> None:
         data = self.system.cat_file(self._path(url), start=offset, end=offset + view.nbytes)
@@ -196,164 +197,16 @@ class Store:
         view[:] = data
 
 
-class WebStore(Store):
-    """A web server. As in pandas, an option that is spelt like a header is sent as one."""
-
-    def __init__(self, origin: str, options: Mapping[str, Any]) -> None:
-        super().__init__(origin, options)
-        named = {name: value for name, value in options.items() if name[0].isupper() or "-" in name}
-        self._headers = {**named, **options.get("headers", {})}
-        self._others = {name: value for name, value in options.items() if name not in (*named, "headers")}
-
-    def _client_options(self) -> dict[str, Any]:
-        timeout = _package("aiohttp", self.origin).ClientTimeout(
-            sock_connect=connections.CONNECT_S, sock_read=connections.SILENCE_S
-        )
-        client = {"timeout": timeout, **self._others.get("client_kwargs", {})}
-        return {**self._others, "client_kwargs": client, "headers": self._headers}
-
-    def child(self, url: str, name: str) -> str:
-        base, mark, query = url.partition("?")
-        return super().child(base, quote(name)) + mark + query
-
-    def confirm(self, url: str, expected: Status) -> None:
-        if self._others:
-            self.check(url, expected)
-
-    def _status(self, url: str) -> Status:
-        if not self._others:
-            return http.status_of(url, self._headers)
-        try:
-            info = self.system.info(url)
-        except FileNotFoundError as error:
-            # fsspec says this of any failure.
-            raise error.__cause__ or error from None
-        if info.get("size") is None and info.get("mimetype") != "text/html":
-            raise RangeIgnored
-        return _status_of({**info, "type": "directory"} if info.get("mimetype") == "text/html" else info)
-
-    def _entries(self, url: str, deep: bool) -> dict[str, Status | None]:
-        """The links of the folder's index page."""
-        page, found = self.child(url, ""), dict[str, Status | None]()
-        base = page.partition("?")[0]
-        # fsspec's own listing finds nothing where the page's URL has a query, such as a token.
-        for _, target in _LINK.findall(self.system.cat_file(page).decode(errors="replace")):
-            link = urljoin(base, unescape(target))
-            name = unquote(link.removeprefix(base))
-            if not link.startswith(base) or not re.fullmatch(r"[^/?#.][^/?]*/?", name):
-                continue
-            if not name.endswith("/"):
-                found[name] = None
-            elif deep:
-                found |= {name + inner: None for inner in self._entries(self.child(url, name[:-1]), True)}
-            else:
-                found[name[:-1]] = Status(True)
-        return found
-
-    def _read(self, url: str, offset: int, view: memoryview, expected: Status | None) -> None:
-        # Options for aiohttp, such as a proxy or a certificate, need aiohttp.
-        if self._others:
-            super()._read(url, offset, view, expected)
-        else:
-            http.read(url, self._headers, offset, view, expected)
-
-
-class S3Store(Store):
-    """s3fs signs a URL for each file, and plain HTTP fetches the ranges. If that is refused, s3fs does all."""
-
-    def __init__(self, origin: str, options: Mapping[str, Any]) -> None:
-        super().__init__(origin, options)
-        self._signed: dict[str, tuple[str, float]] = {}
-        self._is_direct = not (options.get("config_kwargs") or {}).get("proxies")
-
-    def _client_options(self) -> dict[str, Any]:
-        # With botocore's retries inside ours, a host that is down would take minutes to report.
-        config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": connections.CONNECTIONS}
-        if not self.options.get("anon"):
-            config["signature_version"] = "s3v4"
-        return {**self.options, "config_kwargs": {**config, **(self.options.get("config_kwargs") or {})}}
-
-    def _new_system(self) -> Any:
-        system = super()._new_system()
-        # The same goes for those of s3fs.
-        system.retries = 1
-        return system
-
-    @contextmanager
-    def _retrying_parts(self) -> Iterator[None]:
-        """A whole file may take longer than our patience lasts, so s3fs tries each part again itself."""
-        self.system.retries = type(self.system).retries
-        try:
-            yield
-        finally:
-            self.system.retries = 1
-
-    def download(self, url: str, path: str) -> None:
-        with self._retrying_parts():
-            super().download(url, path)
-
-    def upload(self, path: str, url: str) -> None:
-        with self._retrying_parts():
-            super().upload(path, url)
-
-    def confirm(self, url: str, expected: Status) -> None:
-        if not self._is_direct:
-            self.check(url, expected)
-
-    def _read(self, url: str, offset: int, view: memoryview, expected: Status | None) -> None:
-        # Temporary credentials may run out before a signature does, so a refused one is made again once.
-        for _ in range(2):
-            signed = self._signed_url(url)
-            if not self._is_direct:
-                break
-            try:
-                return http.read(signed, {}, offset, view, expected)
-            except Exception as error:
-                if _http_status(error) not in (301, 400, 401, 403) and "CERTIFICATE_VERIFY" not in str(error):
-                    raise
-            self._signed.pop(url, None)
-        # Another region, a requester who pays, a private certificate or a policy against signed URLs.
-        super()._read(url, offset, view, expected)
-        self._is_direct = False
-
-    def _signed_url(self, url: str) -> str:
-        signed, when = self._signed.get(url, ("", 0.0))
-        if self._is_direct and time.time() > when + _SIGNED_S / 4:
-            if len(self._signed) > 4096:
-                self._signed.clear()
-            signed = self.system.sign(self._path(url), expiration=_SIGNED_S)
-            self._signed[url] = signed, time.time()
-            parts = urlsplit(signed)
-            if parts.scheme in getproxies() and not proxy_bypass(parts.netloc):
-                self._is_direct = False
-        return signed
-
-
 # Not the global generator, whose state belongs to the user's run.
 _jitter = random.Random()
 _stores: "weakref.WeakValueDictionary[tuple[str, str], Store]" = weakref.WeakValueDictionary()
-
-
-def store_of(url: str, options: Mapping[str, Any]) -> Store:
-    """The store that holds `url`. Files with the same bucket or host, and the same options, share one."""
-    if has_broken_login(url):
-        raise DataError(
-            "The password in a URL has a /, ? or # in it, so the URL is not shown here. Write those as %2F, %3F "
-            "and %23, or give the login in storage_options=."
-        )
-    origin = origin_of(url)
-    key = origin, repr(sorted(options.items()))
-    if (store := _stores.get(key)) is None:
-        kind = WebStore if is_web(url) else S3Store if url.startswith(("s3://", "s3a://")) else Store
-        store = _stores[key] = kind(origin, options)
-    return store
 
 
 def _file_system(origin: str, options: dict[str, Any]) -> Any:
     fsspec = require("fsspec", extra="remote", purpose="Reading from a URL")
     scheme = origin.partition("://")[0].rpartition("::")[2]
     if scheme in _PACKAGES and scheme not in fsspec.registry:
-        _package(_PACKAGES[scheme], origin)
+        require_package(_PACKAGES[scheme], origin)
     if scheme not in (*fsspec.available_protocols(), *fsspec.registry):
         raise DataError(
             f"fsspec knows no store for {scheme}:// URLs. Check the spelling of {redacted(origin)}."
@@ -361,18 +214,18 @@ def _file_system(origin: str, options: dict[str, Any]) -> Any:
     return fsspec.core.url_to_fs(origin, **options)[0]
 
 
-def _package(name: str, origin: str) -> Any:
+def require_package(name: str, origin: str) -> Any:
     extra = {"s3fs": "s3", "gcsfs": "gcs", "adlfs": "azure", "huggingface_hub": "hf"}.get(name, "remote")
     return require(name, extra=extra, purpose=f"Reading from {redacted(origin)}")
 
 
-def _status_of(info: Mapping[str, Any]) -> Status:
+def status_from_info(info: Mapping[str, Any]) -> Status:
     fields = {name.lower(): value for name, value in info.items() if value}
     versions = ((name, str(fields[name]).strip('"')) for name in _VERSION_FIELDS if name in fields)
     return Status(info["type"] == "directory", int(info.get("size") or 0), next(versions, None))
 
 
-def _http_status(error: BaseException) -> int | None:
+def http_status(error: BaseException) -> int | None:
     """As we, aiohttp, gcsfs, Azure, and botocore under s3fs give it."""
     for each in (error, error.__cause__):
         response = getattr(each, "response", None)
@@ -398,7 +251,7 @@ def _unless_missing(action: Callable[[], T]) -> T | None:
 
 
 def _is_missing(error: Exception) -> bool:
-    return isinstance(error, FileNotFoundError) or _http_status(error) in (404, 410)
+    return isinstance(error, FileNotFoundError) or http_status(error) in (404, 410)
 
 
 def _missing(url: str) -> DataError:

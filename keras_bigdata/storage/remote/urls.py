@@ -4,9 +4,12 @@ from collections.abc import Mapping
 from typing import Any, Self
 from urllib.parse import unquote
 
+from keras_bigdata.base.errors import DataError
 from keras_bigdata.storage.remote.http import Status
-from keras_bigdata.storage.remote.redaction import is_web, redacted
-from keras_bigdata.storage.remote.stores import Store, store_of
+from keras_bigdata.storage.remote.redaction import has_broken_login, is_web, origin_of, redacted
+from keras_bigdata.storage.remote.s3 import S3Store
+from keras_bigdata.storage.remote.stores import Store
+from keras_bigdata.storage.remote.web import WebStore
 
 
 class Url(str):
@@ -30,7 +33,7 @@ class Url(str):
 
     @classmethod
     def of(cls, text: str, options: Mapping[str, Any]) -> "Url":
-        return text if isinstance(text, Url) else cls(text, store_of(text, options))
+        return text if isinstance(text, Url) else cls(text, _store_of(text, options))
 
     def afresh(self) -> "Url":
         """The same name, with nothing remembered of the file."""
@@ -58,3 +61,13 @@ class Url(str):
     def is_listed_folder(self) -> bool:
         """Whether a listing gave this as a folder, which takes no request."""
         return self._status is not None and self._status.is_folder
+
+
+def _store_of(url: str, options: Mapping[str, Any]) -> Store:
+    if has_broken_login(url):
+        raise DataError(
+            "The password in a URL has a /, ? or # in it, so the URL is not shown here. Write those as %2F, %3F "
+            "and %23, or give the login in storage_options=."
+        )
+    kind = WebStore if is_web(url) else S3Store if url.startswith(("s3://", "s3a://")) else Store
+    return kind.shared(origin_of(url), options)
