@@ -9,7 +9,7 @@ import pytest
 
 import keras_bigdata as kbd
 from keras_bigdata.data import padding
-from keras_bigdata.formats.hdf5 import datasets
+from keras_bigdata.formats.hdf5 import listing
 from keras_bigdata.storage.local import LocalFile
 from tests.arrays.helpers import one_pass, save
 
@@ -71,8 +71,8 @@ def test_a_message_about_very_many_keys_looks_at_few(monkeypatch, key):
     with h5py.File("a.h5", "w") as file:
         for number in range(300):
             file[f"s{number}"] = [number]
-    seen, real = [], datasets.resolve
-    monkeypatch.setattr(datasets, "resolve", lambda file, key: seen.append(key) or real(file, key))
+    seen, real = [], listing.resolve
+    monkeypatch.setattr(listing, "resolve", lambda file, key: seen.append(key) or real(file, key))
     with pytest.raises(kbd.DataError, match=r"a\.h5.*'s0', 's1'.* many more"):
         kbd.open_array("a.h5", key, stack=key == "none*")
     assert len(set(seen)) < 110

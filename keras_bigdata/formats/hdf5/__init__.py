@@ -3,7 +3,7 @@
 import numpy as np
 
 from keras_bigdata.formats.container import Candidate, Container, Format
-from keras_bigdata.formats.hdf5 import datasets, live
+from keras_bigdata.formats.hdf5 import listing, live
 from keras_bigdata.formats.hdf5.metadata import MAGIC
 from keras_bigdata.storage.remote.redaction import is_url
 
@@ -26,4 +26,4 @@ class Hdf5Format(Format):
 
     def open(self, file: Candidate) -> Container:
         owner = None if is_url(file.source.location) else live.writer(file.source.location)
-        return live.LiveListing(file.source, owner) if owner else datasets.Listing(file.source)
+        return live.LiveListing(file.source, owner) if owner else listing.Listing(file.source)

@@ -1,38 +1,30 @@
-"""What an HDF5 file holds, and the best way to read each dataset."""
+"""One HDF5 dataset: whether it can give samples, and the best way to read it."""
 
-import fnmatch
 import math
 import os
 import warnings
-from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from keras_bigdata.base.arguments import format_bytes
 from keras_bigdata.base.errors import DataError
-from keras_bigdata.formats.container import Container, RefusedArray, StoredArray
+from keras_bigdata.formats.container import StoredArray
 from keras_bigdata.formats.hdf5 import filters
 from keras_bigdata.formats.hdf5.chunks import ChunkedShard, can_list_chunks, chunk_grid
 from keras_bigdata.formats.hdf5.handles import (
-    BrokenLink,
     Dataset,
     beside,
-    decoded,
-    encoded,
     opened,
-    prefetch_metadata,
     resolve,
 )
 from keras_bigdata.formats.hdf5.virtual import Virtual
-from keras_bigdata.formats.impostors import SPARSE_PARTS, sparse_problem
 from keras_bigdata.formats.packing import ATTRIBUTES
 from keras_bigdata.formats.shard import Box, Shard
 from keras_bigdata.formats.sliced import SlicedShard
 from keras_bigdata.formats.strided import PlainArray
 from keras_bigdata.storage.cache import BlockCache
-from keras_bigdata.storage.locations import is_pattern, open_source
+from keras_bigdata.storage.locations import open_source
 from keras_bigdata.storage.remote.redaction import is_url
 from keras_bigdata.storage.source import ByteSource
 
@@ -41,111 +33,6 @@ MAX_UNWRITTEN_BYTES = 2**44
 MAX_SAMPLE_BYTES = 2**34
 _MAX_NESTING = 8
 _MAX_GZIP_RATIO = 1032
-_MATLAB_INTERNALS = ("#refs#", "#subsystem#")
-
-
-class Listing(Container):
-    """The datasets of a file by key. Only those that are asked for are looked at."""
-
-    def __init__(self, file: ByteSource) -> None:
-        self.file = file
-        self._last: StoredArray | None = None
-
-    def __getitem__(self, key: str) -> StoredArray:
-        stored_array = self._last
-        if stored_array is None or stored_array.key != key:
-            prefetch_metadata(self.file, key)
-            try:
-                file, name, kind = resolve(self.file, key)
-            except BrokenLink as error:
-                return RefusedArray(self.file.path, key, str(error))
-            if kind == "group" and _is_sparse(file, name):
-                return RefusedArray(self.file.path, key, sparse_problem(f"{key!r} in {self.file.path}"))
-            if kind != "dataset":
-                raise KeyError(key)
-            stored_array = self._last = Hdf5Array(self.file.path, key, file, name)
-        return stored_array
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._keys)
-
-    def __len__(self) -> int:
-        return len(self._keys)
-
-    @cached_property
-    def _keys(self) -> list[str]:
-        return sorted(self.walk())
-
-    def walk(self) -> Iterator[str]:
-        """The keys as they are found. Each costs a read, so a message should take only the first few."""
-        prefetch_metadata(self.file, "")
-        seen, groups = set(), [""]
-        for group in groups:
-            file, name, _ = resolve(self.file, group)
-            identity, children = _children(file, name)
-            # A link may lead back to a group above it.
-            if identity in seen:
-                continue
-            seen.add(identity)
-            for child in children:
-                key = f"{group}/{child}".lstrip("/")
-                kind = self._kind(key)
-                if kind == "group" and key not in _MATLAB_INTERNALS:
-                    groups.append(key)
-                elif kind == "dataset":
-                    yield key
-
-    def _kind(self, key: str) -> str:
-        """As `resolve`, but a netCDF dimension is nothing, and a broken link is listed for its message."""
-        try:
-            file, name, kind = resolve(self.file, key)
-        except BrokenLink:
-            return "dataset"
-        if kind == "dataset":
-            with opened(file) as handle:
-                return "" if _is_dimension(handle.dataset(name)) else kind
-        return kind
-
-    def matching(self, pattern: str) -> list[str]:
-        """The keys that a pattern matches, found a level at a time. A group stands for its members."""
-        members = resolve(self.file, pattern)[2] == "group"
-        if not (members or is_pattern(pattern)):
-            return []
-        keys = [pattern.strip("/")] if members else [""]
-        for part in filter(None, ["*"] if members else pattern.split("/")):
-            if not is_pattern(part):
-                keys = [f"{key}/{part}" for key in keys]
-                continue
-            groups, keys = keys, []
-            for group in groups:
-                file, name, kind = resolve(self.file, group)
-                children = _children(file, name)[1] if kind == "group" else []
-                found = [part] if part in children else [c for c in children if fnmatch.fnmatchcase(c, part)]
-                keys += [f"{group}/{child}" for child in found if child not in _MATLAB_INTERNALS]
-        keys = [key.lstrip("/") for key in keys]
-        # Telling a dataset from a group costs a read; among very many, a stray one is named when reached.
-        return keys if len(keys) > 5000 else [key for key in keys if self._kind(key) == "dataset"]
-
-
-def _children(file: ByteSource, name: str) -> tuple[tuple[str, int], list[str]]:
-    """What identifies a group, and the names in it."""
-    import h5py
-
-    names: list[bytes] = []
-    with opened(file) as handle:
-        group = h5py.h5g.open(handle.root.id, encoded(name))
-        group.links.iterate(names.append, order=h5py.h5.ITER_NATIVE)
-        return (file.location, h5py.h5g.get_objinfo(group).objno), list(map(decoded, names))
-
-
-def _is_sparse(file: ByteSource, name: str) -> bool:
-    with opened(file) as handle:
-        return is_sparse(handle.root[encoded(name)])
-
-
-def is_sparse(group: Any) -> bool:
-    """Whether an open group is the parts of a sparse matrix."""
-    return any(all(group.id.links.exists(encoded(name)) for name in parts) for parts in SPARSE_PARTS)
 
 
 def note_attributes(dataset: Any, stored_array: StoredArray) -> None:
@@ -158,7 +45,7 @@ def note_attributes(dataset: Any, stored_array: StoredArray) -> None:
         stored_array.reversed_axes = "MATLAB_class" in attributes
 
 
-def _is_dimension(dataset: Any) -> bool:
+def is_dimension(dataset: Any) -> bool:
     import h5py
 
     if not h5py.h5a.exists(dataset.id, b"NAME"):
@@ -172,7 +59,7 @@ def problem_of(dataset: Any, label: str) -> str | None:
 
     if dataset.shape is None or h5py.h5a.exists(dataset.id, b"MATLAB_empty"):
         return f"{label} is empty: it has no shape and no values. Pick another key."
-    if _is_dimension(dataset):
+    if is_dimension(dataset):
         return f"{label} is a netCDF dimension: it has a length but no data. Pick one of the variables."
     if h5py.check_ref_dtype(dataset.dtype.base):
         return (

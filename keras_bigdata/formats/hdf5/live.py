@@ -5,8 +5,9 @@ from typing import Any
 
 from keras_bigdata.base.errors import DataError, listed
 from keras_bigdata.formats.container import StoredArray, pick
-from keras_bigdata.formats.hdf5.datasets import Hdf5Array, Listing, is_sparse, note_attributes, problem_of
+from keras_bigdata.formats.hdf5.datasets import Hdf5Array, note_attributes, problem_of
 from keras_bigdata.formats.hdf5.handles import turn
+from keras_bigdata.formats.hdf5.listing import Listing, is_sparse
 from keras_bigdata.formats.impostors import sparse_problem
 from keras_bigdata.formats.shard import Shard
 from keras_bigdata.formats.sliced import SlicedShard
