@@ -2,7 +2,8 @@
 
 from keras_bigdata.formats import csv, hdf5, idx, npy, npz, pickle, raw
 from keras_bigdata.formats.container import Candidate, Container, Format, RawLayout
-from keras_bigdata.storage.locations import Lister, is_folder, open_source
+from keras_bigdata.storage.lister import Lister
+from keras_bigdata.storage.locations import is_folder, open_source
 from keras_bigdata.storage.source import ByteSource
 
 #: The first that claims a file gets it.
