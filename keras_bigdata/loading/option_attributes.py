@@ -12,6 +12,8 @@ from keras_bigdata.loading.pipeline import pipeline_of
 
 #: The options that last as long as the loader. `class_names` is a property of its own.
 _FIXED = frozenset(PUBLIC) - {"workers", "use_multiprocessing", "max_queue_size", "class_names"}
+#: The options that are spent when the constructor opens the files.
+_OPENING = ("watch", "cache", "cache_size", "storage_options")
 
 
 def _setting(name: str, doc: str) -> Any:
@@ -56,6 +58,12 @@ class OptionAttributes:
                 # Only a subclass could have a use for the value. Elsewhere it would hide the true one.
                 if _is_ours(type(self)):
                     return
+            elif name in _OPENING and has_cursor(self) and not _is_the_users(self, name):
+                warnings.warn(
+                    f"Setting {name} does not change how a {type(self).__name__} reads files that are open "
+                    f"already. Pass {name}=... to the constructor, or to open_array if that opens them.",
+                    stacklevel=2,
+                )
             super().__setattr__(name, value)
 
 

@@ -41,6 +41,22 @@ def test_an_option_can_be_read_and_setting_it_names_the_way_that_works(name):
     assert getattr(view, name) == getattr(pickle.loads(pickle.dumps(view)), name) == value
 
 
+@pytest.mark.parametrize("name", ["watch", "cache", "cache_size", "storage_options"])
+def test_setting_an_option_of_opening_warns_unless_a_subclass_does_it(name, recwarn):
+    class Mine(kbd.Loader):
+        def __init__(self):
+            super().__init__(ROWS)
+            setattr(self, name, "mine")
+
+    assert getattr(Mine(), name) == "mine"
+    assert not recwarn
+    loader = kbd.Loader(ROWS)
+    with pytest.warns(UserWarning, match=rf"Pass {name}=\.\.\. to the constructor") as said:
+        setattr(loader, name, False)
+    assert said[0].filename == __file__
+    assert served(loader) == served(kbd.Loader(ROWS))
+
+
 class Before(kbd.Loader):
     def __init__(self):
         self.batch_size, self.augment, self.labels = "mine", "mine", "mine"
