@@ -12,7 +12,7 @@ from keras_bigdata.loading.pipeline import pipeline_of
 
 #: The options that last as long as the loader. `class_names` is a property of its own.
 _FIXED = frozenset(PUBLIC) - {"workers", "use_multiprocessing", "max_queue_size", "class_names"}
-#: The options that are spent when the constructor opens the files.
+#: The options that are used only while the constructor opens the files.
 _OPENING = ("watch", "cache", "cache_size", "storage_options")
 
 
@@ -47,24 +47,30 @@ class OptionAttributes:
             return getattr(pipeline_of(self).options, name)
 
         def __setattr__(self, name: str, value: Any) -> None:
-            if name in _FIXED and has_cursor(self) and not _is_the_users(self, name):
-                option = getattr(pipeline_of(self).options, name)
-                if value is not option and not (isinstance(value, int | float | str) and value == option):
-                    warnings.warn(
-                        f"Setting {name} does not change a {type(self).__name__}'s batches. Pass it to the "
-                        f"constructor, or take a view: loader = loader.with_options({name}=...).",
-                        stacklevel=2,
-                    )
+            if (name in _FIXED or name in _OPENING) and has_cursor(self) and not _is_the_users(self, name):
+                if advice := _why_ignored(self, name, value):
+                    warnings.warn(advice, stacklevel=2)
                 # Only a subclass could have a use for the value. Elsewhere it would hide the true one.
-                if _is_ours(type(self)):
+                if name in _FIXED and _is_ours(type(self)):
                     return
-            elif name in _OPENING and has_cursor(self) and not _is_the_users(self, name):
-                warnings.warn(
-                    f"Setting {name} does not change how a {type(self).__name__} reads files that are open "
-                    f"already. Pass {name}=... to the constructor, or to open_array if that opens them.",
-                    stacklevel=2,
-                )
             super().__setattr__(name, value)
+
+
+def _why_ignored(loader: Any, name: str, value: Any) -> str | None:
+    """What to tell a user who sets this option, or None if it has that value already."""
+    kind = type(loader).__name__
+    if name in _OPENING:
+        return (
+            f"Setting {name} does not change how a {kind} reads files that are open already. "
+            f"Pass {name}=... to the constructor, or to open_array if that opens them."
+        )
+    option = getattr(pipeline_of(loader).options, name)
+    if value is option or (isinstance(value, int | float | str) and value == option):
+        return None
+    return (
+        f"Setting {name} does not change a {kind}'s batches. Pass it to the "
+        f"constructor, or take a view: loader = loader.with_options({name}=...)."
+    )
 
 
 def _is_the_users(loader: Any, name: str) -> bool:
