@@ -1,10 +1,11 @@
-"""Each thing that keras_link.py assumes of Keras. A failure here means that Keras has changed."""
+"""Each thing that keras_link assumes of Keras. A failure here means that Keras has changed."""
 
 import keras
 import pytest
 
 import keras_bigdata as kbd
 from keras_bigdata.training import keras_link
+from keras_bigdata.training.keras_link import takeover
 from tests.training.recording import BATCH, ROWS, STEPS, Recording, numbered
 
 pytestmark = [pytest.mark.keras, pytest.mark.fit]
@@ -22,12 +23,12 @@ def sequence(**options):
 def test_each_kind_of_call_is_recognised_once_with_its_arguments(recording, monkeypatch):
     calls = []
 
-    class Noted(keras_link.Call):
+    class Noted(takeover.Call):
         def __init__(self, source, *arguments):
             calls.append(arguments)
             super().__init__(source, *arguments)
 
-    monkeypatch.setattr(keras_link, "Call", Noted)
+    monkeypatch.setattr(takeover, "Call", Noted)
     recording.fit(
         sequence(),
         validation_data=sequence(),
@@ -96,7 +97,7 @@ def test_the_stock_callbacks_keep_their_state_under_the_names_that_we_save(tmp_p
 @pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
 @pytest.mark.parametrize("names", ["ADAPTER_NAMES", "ITERATOR_NAMES", "FIT_LOCALS"])
 def test_on_an_unknown_keras_a_sequence_warns_and_still_serves_every_row_once(monkeypatch, recording, names):
-    monkeypatch.setattr(keras_link, names, ("renamed_in_a_later_version",))
+    monkeypatch.setattr(takeover, names, ("renamed_in_a_later_version",))
     with pytest.warns(UserWarning, match="does not recognise"):
         trained = recording.fit(sequence(workers=3, use_multiprocessing=True), epochs=2)
     assert sorted(trained[:ROWS]) == sorted(trained[ROWS:]) == list(range(ROWS))
